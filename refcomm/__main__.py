@@ -1,0 +1,3 @@
+from refcomm.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""From records to findings. Pure: the live watchdog and `refcomm analyze` share it, and it needs no MPI."""

@@ -1,0 +1,119 @@
+"""Everything that the records say about a run, root cause first."""
+
+from __future__ import annotations
+
+from refcomm.analysis import history, wording
+from refcomm.analysis.finding import KINDS, Finding
+from refcomm.analysis.graph import WaitGraph
+from refcomm.analysis.stalls import STALL_AGE, explain, rank_place, rank_state
+from refcomm.analysis.waits import Wait, known
+from refcomm.ranks import name_ranks
+from refcomm.records import layout
+from refcomm.records.model import ALIVE, KILLED, Json, Run, place
+
+
+def wait_graph(run: Run, min_age: float = STALL_AGE) -> WaitGraph:
+    """The graph of stalled waits. In a job that died before anything stalled, every wait is evidence."""
+    ages = (record.age(call) for record in run.records.values() for call in record.calls if call.is_open)
+    return WaitGraph(run, 0.0 if run.over and max(ages, default=0.0) < 2 * min_age else min_age)
+
+
+def holds_up_the_program(wait: Wait) -> bool:
+    """Whether anyone is kept from working. Polling a receive is how a program listens while it works."""
+    if any(call.blocks for call in wait.calls.values()):
+        return True
+    polled = any(call.mode == layout.POLLED for call in wait.calls.values())
+    return polled and (wait.call.kind == layout.COLLECTIVE or 0 < len(wait.lost) == len(wait.awaited))
+
+
+def diagnose(run: Run) -> list[Finding]:
+    """The findings about a live or a finished run; none if it is healthy."""
+    mismatches = history.find_mismatches(run)
+    verdicts = _recorded_verdicts(run)
+    findings = _distinct([*mismatches, *verdicts])
+
+    graph = wait_graph(run)
+    # Once the job has had a verdict, what its ranks did next is a consequence.
+    troubled = {rank for rank, record in run.records.items() if record.state.get("broken")}
+    stalls = []
+    for waits in graph.components():
+        if roots := [wait for wait in waits if holds_up_the_program(wait) or wait.lost]:
+            stalls += [
+                finding
+                for finding in explain(graph, roots)
+                if not (findings and finding.secondary) and troubled.isdisjoint(finding.culprits + finding.waiting)
+            ]
+    findings = _distinct([*findings, *sorted(stalls, key=lambda finding: KINDS.index(finding.kind))])
+
+    deaths = _deaths(run, findings)
+    if deaths:
+        # The launcher ended the job for that death, so who was slow at that moment says nothing.
+        certain = [
+            finding for finding in findings if finding not in stalls or finding.proof or _names_dead(run, finding)
+        ]
+        findings = certain + deaths
+    return findings or history.find_unreceived(run) or _undecided(run)
+
+
+def snapshot_text(run: Run) -> str:
+    """What every rank is doing, for a job that may be healthy."""
+    texts = {}
+    for rank in range(run.world_size):
+        record = known(run, rank)
+        call = record and record.presence == ALIVE and next((c for c in record.calls if c.is_open and c.blocks), None)
+        texts[rank] = f"in {wording.call_name(call)} at {place(call.site)}" if call else rank_state(run, rank)
+    return "\n".join(wording.folded_lines(texts, run.records))
+
+
+def _distinct(findings: list[Finding]) -> list[Finding]:
+    unique: dict[str, Finding] = {}
+    for finding in findings:
+        unique.setdefault(finding.incident + ("" if finding.culprits else f" {finding.group}"), finding)
+    return list(unique.values())
+
+
+def _recorded_verdicts(run: Run) -> list[Finding]:
+    stored: dict[object, Json] = {}
+    for record in run.records.values():
+        for verdict in record.state.get("verdicts", ()):
+            stored.setdefault((verdict["kind"], verdict["culprits"], verdict["group"]), verdict)
+    return [Finding.from_stored_json(verdict) for verdict in sorted(stored.values(), key=lambda v: v["time"])]
+
+
+def _names_dead(run: Run, finding: Finding) -> bool:
+    return any(rank in run.records and run.records[rank].presence == KILLED for rank in finding.culprits)
+
+
+def _deaths(run: Run, findings: list[Finding]) -> list[Finding]:
+    """Ranks that raised or died on their own, though nobody was waiting for them."""
+    named = {rank for finding in findings for rank in finding.culprits}
+    had_verdict = any(record.state.get("broken") for record in run.records.values())
+    raised, killed = [], []
+    for rank, record in run.records.items():
+        if rank in named or (findings and ("culprits" in record.ending or record.state.get("broken"))):
+            continue
+        if record.ending.get("how") == "raised":
+            raised.append(rank)
+        elif record.presence == KILLED and not had_verdict:
+            killed.append(rank)
+    deaths = []
+    for kind, ranks, fate in (("exited", raised, "raised an exception"), ("unresponsive", killed, "died")):
+        if ranks:
+            lines = wording.folded_lines({rank: rank_state(run, rank) for rank in ranks}, run.records)
+            where = {str(rank): rank_place(run.records[rank]) for rank in ranks[:64]}
+            deaths.append(Finding(kind, ranks, "\n".join([f"{name_ranks(ranks)} {fate}.", *lines]), where=where))
+    return deaths
+
+
+def _undecided(run: Run) -> list[Finding]:
+    """A run cannot be called healthy if part of it is not on record, or if it was cut off."""
+    lacking = [rank for rank in range(run.world_size) if known(run, rank) is None]
+    cut_off = [rank for rank, record in run.records.items() if run.over and not record.has_exited]
+    if lacking:
+        return [
+            Finding("unknown", [], f"no fault is on record, but there is no whole record of {name_ranks(lacking)}.")
+        ]
+    if cut_off:
+        head = f"{name_ranks(cut_off)} did not finish, but nobody was waiting and no rank is known to have died first."
+        return [Finding("unknown", [], f"{head}\n{snapshot_text(run)}")]
+    return []

@@ -1,0 +1,95 @@
+"""Faults in calls that have ended: collectives that disagreed, and messages that nobody received."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from refcomm.analysis import agreement, wording
+from refcomm.analysis.finding import Finding
+from refcomm.analysis.waits import compare_collective, send_site, unreceived
+from refcomm.records import layout
+from refcomm.records.model import Group, Record, Run
+
+_SUSPECTS_IN_A_GROUP = 100
+_MISMATCHES_IN_A_GROUP = 3
+_MESSAGES_SHOWN = 5
+
+
+def find_mismatches(run: Run) -> list[Finding]:
+    """Align each group's collectives by their number, and compare them."""
+    members: dict[str, list[Record]] = defaultdict(list)
+    for record in run.records.values():
+        for name in record.groups:
+            members[name].append(record)
+    found: list[tuple[int, Finding]] = []
+    for name, records in members.items():
+        group = records[0].groups[name]
+        reported = 0
+        for seq in _suspects(group, records)[:_SUSPECTS_IN_A_GROUP].tolist():
+            finding = compare_collective(run, group, seq)
+            if finding is None:
+                continue
+            calls = [call for record in records if (call := record.find_collective(name, seq))]
+            found.append((min(call.created for call in calls), finding))
+            reported += 1
+            if any(call.state == "completed" for call in calls):
+                finding.message += "\n  it completed without an error, so its results may be wrong"
+            # Unless the check stopped it, the group is out of step from here on, and the rest are echoes.
+            if reported == _MISMATCHES_IN_A_GROUP or any(call.state != "failed" for call in calls):
+                break
+    return [finding for _, finding in sorted(found, key=lambda item: item[0])]
+
+
+def _suspects(group: Group, records: list[Record]) -> NDArray[np.int64]:
+    """The numbers of the collectives whose fingerprints differ, or whose splits do not balance."""
+    # Rings hold different stretches of the sequence, so merge them one by one, in memory for one ring.
+    seqs = prints = balances = seen = np.empty(0, np.int64)
+    differs = np.empty(0, np.bool_)
+    for record in records:
+        entries = record.entries
+        mine = (entries["kind"] == layout.COLLECTIVE) & (entries["pg_id"] == record.groups[group.name].pg_id)
+        own_seqs, own_prints, own_balances = (
+            entries[key][mine] for key in ("collective_seq", "fingerprint", "pairing")
+        )
+        if np.array_equal(own_seqs, seqs):
+            at: NDArray[np.intp] | slice = slice(None)
+        else:
+            merged = np.union1d(seqs, own_seqs)
+            old, at = np.searchsorted(merged, seqs), np.searchsorted(merged, own_seqs)
+            columns = np.zeros((4, len(merged)), np.int64)
+            columns[0, at] = own_prints
+            columns[:, old] = prints, balances, seen, differs
+            seqs, (prints, balances, seen), differs = merged, columns[:3], columns[3].astype(np.bool_)
+        differs[at] |= prints[at] != own_prints
+        balances[at] = (balances[at] + own_balances) % agreement.MODULUS
+        seen[at] += 1
+    return seqs.compress(differs | ((balances != 0) & (seen == len(group.ranks))))
+
+
+def find_unreceived(run: Run) -> list[Finding]:
+    """Messages whose receiver finished without taking them."""
+    lines: list[str] = []
+    where = {}
+    first_group = None
+    for source, record in run.records.items():
+        for (group, target), tags in record.channels.items():
+            receiver = run.records.get(target)
+            if receiver is None or receiver.ending.get("how") != "finished" or receiver.state.get("broken"):
+                continue
+            for tag in tags:
+                count = tag != layout.OTHER_TAGS and unreceived(run, group, source, target, tag)
+                if not count or count < 0:
+                    continue
+                if len(lines) < _MESSAGES_SHOWN:
+                    first_group = first_group or group
+                    where[str(source)] = site = send_site(record, group, target, tag)
+                    what = f"{count} message{'s' * (count > 1)} with tag {tag} on group {group}"
+                    lines.append(f"  rank {source} sent rank {target} {what} at {site}")
+    if not lines:
+        return []
+    # Whether the send or the missing receive is the mistake, the records cannot say.
+    message = "\n".join(["messages were sent and never received.", *map(wording.clip, lines)])
+    return [Finding("unmatched_p2p", [], message, group=first_group, op="send", where=where)]

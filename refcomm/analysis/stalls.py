@@ -1,0 +1,235 @@
+"""Follows waits to their root causes, and words each as a finding."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+
+from refcomm.analysis import wording
+from refcomm.analysis.finding import KINDS, Finding
+from refcomm.analysis.graph import Node, WaitGraph, reach
+from refcomm.analysis.waits import Wait, has_entered, known
+from refcomm.ranks import name_ranks, unfold
+from refcomm.records import layout, processes
+from refcomm.records.model import ALIVE, KILLED, Record, Run, place
+
+# A wait shorter than this is how healthy jobs look.
+STALL_AGE = 1.0
+# In a job that was killed outright, a rank seen alive this long into a wait is what held the others up.
+_ALIVE_FOR = 2.5
+_PLACES_LISTED = 64
+
+
+def explain(graph: WaitGraph, roots: Iterable[Wait]) -> list[Finding]:
+    """Why `roots` have not ended, root cause first."""
+    nodes = reach(roots, graph.targets)
+    waits = [node for node in nodes if isinstance(node, Wait)]
+    findings = [_mismatch(graph, wait, wait.mismatch) for wait in waits if wait.mismatch]
+
+    far_ends: dict[str, dict[int, Wait]] = defaultdict(dict)
+    # The most direct wait for a rank is the one that says most about it.
+    for wait in sorted(waits, key=lambda wait: (len(wait.awaited), wait.call.created)):
+        for rank in graph.targets(wait):
+            if isinstance(rank, int) and (rank in wait.lost or rank not in graph.blocked):
+                far_ends[_kind_of(graph.run, rank, wait)].setdefault(rank, wait)
+    findings += [_absence(graph, kind, awaited) for kind, awaited in far_ends.items()]
+    if cycle := graph.on_cycles(nodes):
+        findings.append(_deadlock(graph, cycle))
+    if not findings and waits:
+        findings.append(_transport(graph, next((wait for wait in waits if wait.met), waits[0])))
+    return sorted(findings, key=lambda finding: KINDS.index(finding.kind))
+
+
+def rank_state(run: Run, rank: int) -> str:
+    """What a rank that is not waiting is doing, or what became of it."""
+    record = run.records.get(rank)
+    if record is None:
+        return "does not answer, and its record is out of reach" if rank in run.silent else "left no record"
+    ending, last = record.ending, wording.last_call_text(record)
+    frames = wording.program_frames(record)
+    at = wording.frame_text(frames[0]) if frames else None
+    if ending.get("how") == "raised":
+        return f"raised {wording.clip(ending['error'].splitlines()[0])} at {ending['where']}; {last}"
+    if ending.get("how") == "finished":
+        return f"{ending.get('by', 'exited')}; {last}"
+    if ending.get("how") == "crashed":
+        return f"crashed ({ending['error']}){f' at {at}' if at else ''}; {last}"
+    if record.presence == KILLED:
+        return f"was killed; {last}"
+    if record.presence != ALIVE:
+        stopped = not run.over and processes.process_state(record.identity) == processes.STOPPED
+        why = "is stopped" if stopped else "unresponsive (stopped, cut off, or holding the GIL in native code)"
+        return f"{why}; {last}"
+    if record.partial:
+        return "its record is incomplete"
+    if not run.over:
+        return f"alive; now at {at}" if at else f"alive; {last}"
+    fates = {"terminated": "alive until SIGTERM", "aborted": "alive until refcomm ended the job"}
+    fate = fates.get(ending.get("how", ""), "killed, alone or with the whole job")
+    return f"{fate}; last seen at {at}; {last}" if at else f"{fate}; {last}"
+
+
+def rank_place(record: Record) -> str:
+    frames = wording.program_frames(record) if record.presence == ALIVE or record.ending else []
+    if record.has_exited or not frames:
+        return str(record.ending.get("where") or place(record.calls[-1].site if record.calls else None))
+    return place(frames[0])
+
+
+def _age(run: Run, wait: Wait) -> float:
+    return max(run.records[rank].age(call) for rank, call in wait.calls.items())
+
+
+def _kind_of(run: Run, rank: int, wait: Wait) -> str:
+    record = known(run, rank)
+    if record is None or record.presence != ALIVE:
+        return "unresponsive"
+    if rank in wait.lost:
+        return "exited"
+    killed_outright = run.over and not record.ending
+    return "unresponsive" if killed_outright and _age(run, wait) < _ALIVE_FOR else "missing"
+
+
+def _victims(graph: WaitGraph, causes: Iterable[Node], culprits: Iterable[int]) -> dict[int, Wait]:
+    """The ranks held up by `causes`, each with its wait, nearest first."""
+    victims: dict[int, Wait] = {}
+    for node in reach(causes, graph.sources):
+        if isinstance(node, Wait):
+            for rank, call in node.calls.items():
+                if rank not in victims or (call.blocks and not victims[rank].calls[rank].blocks):
+                    victims[rank] = node
+    for rank in culprits:
+        victims.pop(rank, None)
+    return victims
+
+
+def _waiting_text(wait: Wait, rank: int, beside: Wait | None) -> str:
+    call = wait.calls[rank]
+    what = wording.spec_text(call.spec, call.op) if call.kind == layout.COLLECTIVE else wording.call_name(call)
+    if wait is not beside and call.kind == layout.COLLECTIVE:
+        what += f" #{call.collective_seq} on group {call.group}"
+    behind = ""
+    if wait is not beside and call.kind == layout.COLLECTIVE and wait.awaited:
+        behind = f", for {name_ranks(wait.awaited)}"
+    return f"{'waiting in' if call.blocks else 'started'} {what} at {place(call.site)}{behind}"
+
+
+def _finding(
+    graph: WaitGraph, kind: str, culprits: list[int], wait: Wait, lines: list[str], causes: Iterable[Node]
+) -> Finding:
+    """Complete a finding with those who wait because of it."""
+    victims = _victims(graph, causes, culprits)
+    texts = {rank: _waiting_text(other, rank, wait) for rank, other in victims.items()}
+    where = {}
+    for rank in culprits[:_PLACES_LISTED]:
+        if rank in graph.blocked:
+            where[str(rank)] = place(graph.blocked[rank][0].calls[rank].site)
+        elif rank in graph.run.records:
+            where[str(rank)] = rank_place(graph.run.records[rank])
+    where |= {str(rank): place(victims[rank].calls[rank].site) for rank in list(victims)[:_PLACES_LISTED]}
+    call = wait.call
+    seq = call.collective_seq if call.kind == layout.COLLECTIVE else None
+    message = "\n".join(lines + wording.folded_lines(texts))
+    return Finding(kind, culprits, message, sorted(victims), call.group, seq, call.op, where)
+
+
+def _mismatch(graph: WaitGraph, wait: Wait, found: Finding) -> Finding:
+    return replace(found, waiting=sorted(_victims(graph, [wait], found.culprits)))
+
+
+def _absence(graph: WaitGraph, kind: str, awaited: dict[int, Wait]) -> Finding:
+    run, culprits = graph.run, sorted(awaited)
+    wait = next(iter(awaited.values()))
+    age, call = _age(run, wait), wait.call
+    subject = f"{wording.call_name(call)} on {wait.about}"
+    if kind == "exited":
+        head = f"{subject} cannot complete: {name_ranks(culprits)} {'has' if len(culprits) == 1 else 'have'} exited."
+    else:
+        head = f"{subject} has waited {wording.duration(age)} for {name_ranks(culprits)}."
+    lines = [
+        head,
+        *wording.folded_lines({rank: _absent_text(run, rank, awaited[rank]) for rank in culprits}, run.records),
+    ]
+    first = run.records.get(culprits[0])
+    if kind == "missing" and first and len(first.state.get("stack") or ()) > 1:
+        lines += [f"  stack of rank {first.rank}, innermost first:", *wording.stack_lines(first.state["stack"])]
+    if wait.stray:
+        lines.append(f"  {wait.stray}")
+    finding = _finding(graph, kind, culprits, wait, lines, culprits)
+
+    endings = [run.records[rank].ending if rank in run.records else {} for rank in culprits]
+    if kind == "exited":
+        finding.proof = "exited"
+        if wait.stray and all(ending.get("how") != "raised" for ending in endings):
+            finding.kind = "unmatched_p2p"
+        # A rank that raised refcomm's own error is a victim, and its error knows of whom.
+        blamed = [
+            unfold(ending["culprits"]) if "culprits" in ending else (rank,)
+            for rank, ending in zip(culprits, endings, strict=True)
+        ]
+        finding.secondary = all("culprits" in ending for ending in endings)
+        finding.culprits = sorted({rank for ranks in blamed for rank in ranks})
+    elif doubt := _doubt(run, kind, culprits, age):
+        finding.kind, finding.culprits = "unknown", []
+        finding.message = f"the cause is not certain: {doubt}.\n  {finding.message}"
+    return finding
+
+
+def _absent_text(run: Run, rank: int, wait: Wait) -> str:
+    record, call, text = known(run, rank), wait.call, rank_state(run, rank)
+    if record and rank in wait.lost and not record.has_exited and record.presence == ALIVE:
+        return f"destroyed the group; {wording.last_call_text(record)}"
+    if record is None or not text.startswith("alive;"):
+        return text
+    if call.kind != layout.COLLECTIVE:
+        owed = "has not sent it" if call.kind == layout.RECV else "has not received it"
+    elif has_entered(record, call.group, call.collective_seq):
+        owed = f"has not waited for #{call.collective_seq}"
+    else:
+        owed = f"never entered #{call.collective_seq}"
+    return text.replace("alive;", f"alive, {owed};", 1)
+
+
+def _doubt(run: Run, kind: str, ranks: list[int], age: float) -> str | None:
+    """Why the records do not justify blaming ranks that are awaited, if they do not."""
+    records = [known(run, rank) for rank in ranks]
+    unrecorded = [rank for rank, record in zip(ranks, records, strict=True) if not record and rank not in run.silent]
+    if unrecorded and len(ranks) > 1:
+        return f"there is no whole record of {name_ranks(unrecorded)}"
+    if not run.over or age >= STALL_AGE or not all(record and record.presence == ALIVE for record in records):
+        return None
+    if kind == "missing":
+        return "the job was ended while it was still making progress"
+    return f"the job was killed, and any of {name_ranks(ranks)} may have died first" if len(ranks) > 1 else None
+
+
+def _deadlock(graph: WaitGraph, cycle: list[int]) -> Finding:
+    waits = {
+        rank: next((wait for wait in graph.blocked[rank] if wait in graph.stuck), graph.blocked[rank][0])
+        for rank in cycle
+    }
+    certain = all(wait in graph.hopeless for wait in waits.values())
+    strays = list(dict.fromkeys(wait.stray for wait in waits.values() if wait.stray))
+    lines = [f"{'deadlock' if certain else 'possible deadlock'}: {name_ranks(cycle)} wait for each other."]
+    lines += [f"  {stray}" for stray in strays[:3]]
+    texts = {rank: _waiting_text(wait, rank, None) for rank, wait in waits.items()}
+    lines += wording.folded_lines(texts, graph.run.records)
+    ways_out = {rank: f"{way}, so the cycle could still break" for rank in cycle if (way := graph.way_out(rank))}
+    lines += wording.folded_lines(ways_out)
+    finding = _finding(graph, "unmatched_p2p" if strays else "deadlock", cycle, waits[cycle[0]], lines, cycle)
+    finding.proof = "deadlock" if certain else None
+    return finding
+
+
+def _transport(graph: WaitGraph, wait: Wait) -> Finding:
+    age = _age(graph.run, wait)
+    subject = f"{wording.call_name(wait.call)} on {wait.about}"
+    if not wait.met or age < STALL_AGE / 2:
+        head = f"the cause is not certain: {subject} was under way, and no rank is known to hold it up."
+        return _finding(graph, "unknown", [], wait, [head], [wait])
+    head = (
+        f"{subject} has not finished after {wording.duration(age)}, though every rank has made its call: "
+        "the transfer is slow, or the network or the library is at fault."
+    )
+    return _finding(graph, "transport", [], wait, [head], [wait])

@@ -1,0 +1,195 @@
+"""For each open call in a run, the ranks that it is waiting for."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from refcomm.analysis import agreement, wording
+from refcomm.analysis.finding import Finding
+from refcomm.records import layout
+from refcomm.records.model import ALIVE, KILLED, Call, Group, Record, Run, place
+
+
+@dataclass(eq=False)
+class Wait:
+    """One collective, shared by the ranks that are in it, or one rank's send or receive."""
+
+    group: Group
+    calls: dict[int, Call] = field(default_factory=dict)
+    awaited: list[int] = field(default_factory=list)
+    # Those of `awaited` that can never come.
+    lost: list[int] = field(default_factory=list)
+    # Whether one of `awaited` is enough, as for a receive from any source.
+    any_of: bool = False
+    # Whether every party has made its call, as far as the records show.
+    met: bool = False
+    mismatch: Finding | None = None
+    # A message between the same two ranks that would match but for its tag.
+    stray: str | None = None
+
+    @property
+    def call(self) -> Call:
+        return next(iter(self.calls.values()))
+
+    @property
+    def about(self) -> str:
+        return wording.group_text(self.group.name, self.group.desc, len(self.group.ranks))
+
+
+def find_waits(run: Run, min_age: float) -> list[Wait]:
+    """The open calls that are at least `min_age` seconds old. Nobody waits for an unwatched send or receive."""
+    collectives: dict[tuple[str, int], Wait] = {}
+    messages = []
+    for rank, record in run.records.items():
+        if record.presence != ALIVE or record.partial:
+            continue
+        receives_ahead: Counter[tuple[str, int, int]] = Counter()
+        queued: set[str] = set()
+        for call in record.calls:
+            group = record.groups.get(call.group)
+            if group is None or not call.is_open:
+                continue
+            channel = (call.group, call.peer, call.tag)
+            ahead = receives_ahead[channel]
+            receives_ahead[channel] += call.kind == layout.RECV and call.state == "scheduled"
+            if record.age(call) < min_age or record.has_exited:
+                continue
+            if call.kind != layout.COLLECTIVE:
+                if call.mode != layout.UNWATCHED:
+                    messages.append(_message_wait(run, record, group, call, ahead))
+            # Unwatched collectives in a queue share the fate of the first.
+            elif call.mode != layout.UNWATCHED or call.group not in queued:
+                queued.add(call.group)
+                collectives.setdefault((call.group, call.collective_seq), Wait(group)).calls[rank] = call
+    for wait in collectives.values():
+        _fill_collective(run, wait)
+    for wait in (*collectives.values(), *messages):
+        wait.lost = [rank for rank in wait.awaited if _is_lost(run.records.get(rank), wait)]
+    return [*collectives.values(), *messages]
+
+
+def has_entered(record: Record, group: str, seq: int) -> bool:
+    return group in record.groups and record.groups[group].collectives >= seq
+
+
+def known(run: Run, rank: int) -> Record | None:
+    """A rank's record, if it is whole enough to say what the rank has not done."""
+    record = run.records.get(rank)
+    return None if record is None or record.partial else record
+
+
+def compare_collective(run: Run, group: Group, seq: int) -> Finding | None:
+    sides = {}
+    for rank in group.ranks:
+        record = run.records.get(rank)
+        call = record and record.find_collective(group.name, seq)
+        if call:
+            sides[rank] = agreement.Side(call.spec, call.site)
+    about = wording.group_text(group.name, group.desc, len(group.ranks))
+    return agreement.compare(sides, group.ranks, group.name, about, seq)
+
+
+def unreceived(run: Run, group: str, source: int, target: int, tag: int) -> int | None:
+    """How many messages with a tag `source` has sent that `target` has not matched; None if not known."""
+    sender, receiver = known(run, source), known(run, target)
+    if sender is None or receiver is None:
+        return None
+    out, back = sender.channels.get((group, target), {}), receiver.channels.get((group, source), {})
+    if all(tag in tags or layout.OTHER_TAGS not in tags for tags in (out, back)):
+        return out.get(tag, (0, 0))[0] - back.get(tag, (0, 0))[1]
+    # The tag has no counter of its own, but if the totals are level then nothing is under way.
+    level = sum(counts[0] for counts in out.values()) == sum(counts[1] for counts in back.values())
+    return 0 if level else None
+
+
+def send_site(record: Record, group: str, target: int, tag: int) -> str:
+    """Where a rank last sent on a channel."""
+    for call in reversed(record.calls):
+        if (call.kind, call.group, call.peer, call.tag) == (layout.SEND, group, target, tag):
+            return place(call.site)
+    rows = record.entries[record.entries["kind"] == layout.SEND]
+    rows = rows[(rows["peer"] == target) & (rows["tag"] == tag) & (rows["pg_id"] == record.groups[group].pg_id)]
+    return place(record.decode(rows[-1]).site if record.decode and len(rows) else None)
+
+
+def _is_lost(record: Record | None, wait: Wait) -> bool:
+    if record is None:
+        return False
+    group = record.groups.get(wait.group.name)
+    left = record.has_exited or (group is not None and group.closed)
+    return record.presence == KILLED or (left and not wait.met)
+
+
+def _is_out_of_reach(run: Run, rank: int) -> bool:
+    record = known(run, rank)
+    return record is None or record.presence != ALIVE
+
+
+def _fill_collective(run: Run, wait: Wait) -> None:
+    name, seq = wait.group.name, wait.call.collective_seq
+    others = [rank for rank in wait.group.ranks if rank not in wait.calls]
+    records = {rank: known(run, rank) for rank in others}
+    absent = [rank for rank, record in records.items() if record and not has_entered(record, name, seq)]
+    if absent:
+        # A rank of which nothing is known is not blamed while another is known to be absent, unless it is mute.
+        wait.awaited = absent + [rank for rank in others if records[rank] is None and rank in run.silent]
+        return
+    wait.met = True
+    wait.mismatch = compare_collective(run, wait.group, seq)
+    for rank, record in records.items():
+        inside = record is None or any(
+            call.is_open and call.group == name and call.kind == layout.COLLECTIVE and call.collective_seq <= seq
+            for call in record.calls
+        )
+        # Without a progress thread, an async call moves only while its rank waits.
+        idle = record is not None and not record.state.get("background", True)
+        if inside and (idle or _is_out_of_reach(run, rank)):
+            wait.awaited.append(rank)
+
+
+def _message_wait(run: Run, record: Record, group: Group, call: Call, ahead: int) -> Wait:
+    rank = record.rank
+    wait = Wait(group, {rank: call}, any_of=call.peer == layout.ANY_SOURCE)
+    peers = [peer for peer in group.ranks if peer != rank] if wait.any_of else [call.peer]
+    if call.kind == layout.SEND:
+        partners = peers if _is_being_received(run, rank, call) else []
+    elif call.state == "started":
+        partners = peers
+    else:
+        under_way = {peer: unreceived(run, group.name, peer, rank, call.tag) for peer in peers}
+        partners = [peer for peer, count in under_way.items() if known(run, peer) and (count is None or count > ahead)]
+    wait.met = bool(partners)
+    wait.awaited = [peer for peer in partners if _is_out_of_reach(run, peer)] if partners else peers
+    if not partners and call.kind == layout.RECV:
+        wait.stray = next(filter(None, (_stray(run, peer, rank, call) for peer in peers)), None)
+    return wait
+
+
+def _is_being_received(run: Run, rank: int, send: Call) -> bool:
+    receiver = known(run, send.peer)
+    if receiver is None:
+        return False
+    received = receiver.channels.get((send.group, rank), {}).get(send.tag, (0, 0))[1]
+    return 0 < send.pairing <= received or any(
+        call.is_open
+        and (call.kind, call.group, call.tag) == (layout.RECV, send.group, send.tag)
+        and call.peer in (rank, layout.ANY_SOURCE)
+        for call in receiver.calls
+    )
+
+
+def _stray(run: Run, source: int, target: int, receive: Call) -> str | None:
+    sender = known(run, source)
+    if sender is None:
+        return None
+    for tag in sender.channels.get((receive.group, target), ()):
+        if (
+            tag not in (receive.tag, layout.OTHER_TAGS)
+            and (unreceived(run, receive.group, source, target, tag) or 0) > 0
+        ):
+            return (
+                f"rank {source} sent with tag {tag} at {send_site(sender, receive.group, target, tag)}, "
+                f"but rank {target} receives with tag {receive.tag} at {place(receive.site)}"
+            )
+    return None

@@ -1,0 +1,115 @@
+"""The phrases that verdicts are made of."""
+
+from __future__ import annotations
+
+import os
+import re
+import sysconfig
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import cache
+
+from refcomm.ranks import name_ranks
+from refcomm.records import layout
+from refcomm.records.model import Call, Json, Record, place
+
+_LINES_IN_A_LIST = 5
+_FRAMES_IN_A_STACK = 6
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal would obey or could not encode. Labels and exception texts are the user's."""
+    escaped = _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    return escaped.encode(errors="backslashreplace").decode()
+
+
+def clip(text: str, limit: int = 200) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 9.95 else f"{seconds:.0f} s"
+
+
+def shapes_text(shapes: Iterable[Iterable[int]]) -> str:
+    return clip(" ".join(str(list(shape)) for shape in shapes), 80)
+
+
+def spec_text(spec: Json, default_op: str = "a call") -> str:
+    """A call's arguments, as in "all_reduce(float32[1024], SUM)"."""
+    parts = []
+    if spec.get("dtype") not in (None, "object"):
+        parts.append(spec["dtype"] + shapes_text(spec.get("inputs") or spec.get("outputs") or ()))
+    if spec.get("reduce_op"):
+        parts.append(spec["reduce_op"])
+    if spec.get("root") is not None:
+        parts.append(f"root={spec['root']}")
+    if spec.get("ranks") is not None:
+        parts.append(f"ranks=[{clip(spec['ranks'], 80)}]")
+    if spec.get("label") is not None:
+        parts.append(f"label={clip(spec['label'], 80)!r}")
+    return f"{spec.get('op', default_op)}({', '.join(parts)})"
+
+
+def call_name(call: Call) -> str:
+    """Which call, as in "all_reduce #41" or "recv from rank 2 (tag 0)"."""
+    if call.kind == layout.COLLECTIVE:
+        return f"{call.op} #{call.collective_seq}"
+    peer = "any rank" if call.peer == layout.ANY_SOURCE else f"rank {call.peer}"
+    return f"{call.op} {'to' if call.kind == layout.SEND else 'from'} {peer} (tag {call.tag})"
+
+
+def group_text(name: str, desc: str, size: int) -> str:
+    described = f"{clip(desc, 40)!r}, " if desc not in ("default_pg", "undefined") else ""
+    return f"group {name} ({described}{size} rank{'s' * (size != 1)})"
+
+
+def last_call_text(record: Record) -> str:
+    if not record.calls:
+        return "it had made no call"
+    call = record.calls[-1]
+    return f"{'inside' if call.is_open else 'last call'} {call_name(call)} at {place(call.site)}"
+
+
+def program_frames(record: Record) -> list[Json]:
+    """A rank's stack, innermost first, from its own code outwards if it has any."""
+    stack: list[Json] = record.state.get("stack") or []
+    for depth, frame in enumerate(stack):
+        if not is_library(frame["filename"]):
+            return stack[depth:]
+    return stack
+
+
+def is_library(filename: str) -> bool:
+    folders = filename.split(os.sep)
+    installed = "site-packages" in folders or "dist-packages" in folders or folders[-2:-1] == ["refcomm"]
+    return installed or filename.startswith(("<frozen", *_library_roots()))
+
+
+@cache
+def _library_roots() -> tuple[str, ...]:
+    return sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def frame_text(frame: Json) -> str:
+    return f"{place(frame)} in {frame['name']}"
+
+
+def stack_lines(stack: list[Json]) -> list[str]:
+    return [f"    {frame['filename']}:{frame['line']} in {frame['name']}" for frame in stack[:_FRAMES_IN_A_STACK]]
+
+
+def folded_lines(texts: Mapping[int, str], records: Mapping[int, Record] | None = None) -> list[str]:
+    """One line for each distinct text, led by the ranks that share it. Given `records`, hosts are named."""
+    sharing = defaultdict(list)
+    for rank, text in texts.items():
+        sharing[text].append(rank)
+    lines = []
+    for text, ranks in list(sharing.items())[:_LINES_IN_A_LIST]:
+        known = [records[rank].identity for rank in ranks if rank in records] if records else []
+        hosts = ", ".join(dict.fromkeys(str(identity.get("host")) for identity in known))
+        pid = f", pid {known[0].get('pid')}" if len(ranks) == len(known) == 1 else ""
+        lines.append(f"  {name_ranks(ranks)}{f' ({clip(hosts, 60)}{pid})' if hosts else ''}: {text}")
+    rest = [rank for ranks in list(sharing.values())[_LINES_IN_A_LIST:] for rank in ranks]
+    return lines + ([f"  {name_ranks(rest)}: not shown"] if rest else [])

@@ -1,0 +1,61 @@
+"""The plain and the monitored barrier."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from refcomm import ops
+from refcomm.backends.base import Steps
+from refcomm.config import Timeout, seconds
+from refcomm.planning import Plan, plan_barrier
+from refcomm.records.model import Json
+from refcomm.transfer import Buffers
+from refcomm.work import Work
+from refcomm.world import GroupLike, member
+
+
+def barrier(
+    group: GroupLike = None,
+    async_op: bool = False,
+    device_ids: Sequence[int] | None = None,
+    timeout: Timeout | None = None,
+) -> Work | None:
+    """Return once every rank has called this. `timeout` replaces the group's; `device_ids` has no effect."""
+    if (target := member(group)) is None:
+        return None
+    spec = _limited(timeout)
+    key = (ops.BARRIER, *spec.values())
+    return target.run(target.cached(key) or target.remember(key, plan_barrier(target.setting, spec)), (), (), async_op)
+
+
+def monitored_barrier(group: GroupLike = None, timeout: Timeout | None = None, wait_all_ranks: bool = False) -> None:
+    """A barrier that raises `MonitoredBarrierError` on every rank that came, naming those that did not.
+
+    The first timeout to run out ends it for all. With `wait_all_ranks` it always waits that long and names
+    every absent rank; without, it fails as soon as one is known never to come.
+    """
+    if (target := member(group)) is None:
+        return
+    spec = _limited(timeout)
+    deadline = time.monotonic() + spec.get("timeout", target.ledger.timeout)
+    ballot = target.setting.fabric.ballot
+
+    def confirm(inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
+        """The check has shown that all have come. A second round shows that none had given up by then."""
+        if time.monotonic() > deadline and target.size > 1:
+            yield _UntilTheVerdict()
+        ballot.cast(0, 0, False)
+        yield ballot
+
+    spec["wait_all_ranks"] = bool(wait_all_ranks)
+    target.run(Plan(target.setting, ops.MONITORED_BARRIER, spec, confirm), (), (), False)
+
+
+class _UntilTheVerdict:
+    def Test(self) -> bool:
+        return False
+
+
+def _limited(timeout: Timeout | None) -> Json:
+    return {} if timeout is None else {"timeout": seconds(timeout)}

@@ -1,0 +1,58 @@
+"""What a backend offers. Importing this starts no library."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from refcomm.buffers.dtypes import Array
+
+
+class Request(Protocol):
+    """Something under way, spelled as in mpi4py so that its requests need no wrapper."""
+
+    def Test(self) -> bool: ...
+
+
+# A call is a generator that yields each request that it has to wait for. Its frame holds the buffers.
+Steps = Generator[Request, None, None]
+Counts = Sequence[int]
+
+
+class Backend(Protocol):
+    """One group's collectives, on flat contiguous arrays. Roots are group ranks, and counts are in elements.
+
+    Each method returns a request, or None if the call has finished. `blocking` permits the latter: it is set
+    only when every rank is known to be inside the same synchronous call. Where counts are None, shares are equal.
+    """
+
+    name: str
+
+    def supports(self, pattern: str, wire: np.dtype[Any] | None, op: str | None) -> bool:
+        """Whether the library computes this correctly."""
+
+    def barrier(self, blocking: bool) -> Request | None: ...
+
+    def broadcast(self, data: Array, root: int, blocking: bool) -> Request | None: ...
+
+    def all_reduce(self, data: Array, op: str, blocking: bool) -> Request | None: ...
+
+    def reduce(self, data: Array, op: str, root: int, blocking: bool) -> Request | None:
+        """In place on the root; `data` is only read elsewhere."""
+
+    def reduce_scatter(self, send: Array, recv: Array, op: str, blocking: bool) -> Request | None: ...
+
+    def all_gather(self, send: Array, recv: Array, counts: Counts | None, blocking: bool) -> Request | None: ...
+
+    def gather(self, send: Array, recv: Array | None, root: int, blocking: bool) -> Request | None: ...
+
+    def scatter(self, send: Array | None, recv: Array, root: int, blocking: bool) -> Request | None: ...
+
+    def all_to_all(
+        self, send: Array, recv: Array, counts: tuple[Counts, Counts] | None, blocking: bool
+    ) -> Request | None: ...
+
+    def close(self) -> None:
+        """Release what the group held. No call is pending."""

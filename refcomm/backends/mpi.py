@@ -1,0 +1,115 @@
+"""The MPI backend, and point-to-point transfers for every backend. Importing this starts MPI."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from refcomm.backends.base import Counts, Request
+from refcomm.buffers.dtypes import NATIVE, Array
+
+_BYTE, _IN_PLACE = MPI.BYTE, MPI.IN_PLACE
+_OPS = {name: getattr(MPI, name) for name in ("SUM", "MIN", "MAX", "BAND", "BOR", "BXOR")} | {"PRODUCT": MPI.PROD}
+
+Transfers = Sequence[tuple[int, Array]]
+
+
+def _octets(array: Array | None) -> Any:
+    """Data that only moves goes as bytes. Some dtypes, such as datetime64, refuse the buffer protocol."""
+    if array is None:
+        return None
+    return [array if array.dtype in NATIVE else array.view(np.uint8), _BYTE]
+
+
+def _shares(array: Array, counts: Counts) -> Any:
+    sizes = [count * array.itemsize for count in counts]
+    return [_octets(array)[0], (sizes, [0, *itertools.accumulate(sizes[:-1])]), _BYTE]
+
+
+def all_gather_unevenly(comm: MPI.Intracomm, send: Array, recv: Array, counts: Counts) -> Request:
+    """mpi4py frees Iallgatherv's counts while MPI may still read them. It keeps Ialltoallv's."""
+    to_everyone = ([send.nbytes] * len(counts), [0] * len(counts))
+    return comm.Ialltoallv([_octets(send)[0], to_everyone, _BYTE], _shares(recv, counts))
+
+
+class _AllOf:
+    __slots__ = ("requests",)
+
+    def __init__(self, requests: list[MPI.Request]) -> None:
+        self.requests = requests
+
+    def Test(self) -> bool:
+        return MPI.Request.Testall(self.requests)
+
+
+class MpiBackend:
+    name = "mpi"
+
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self.comm = comm
+        self.rank = comm.Get_rank()
+
+    def supports(self, pattern: str, wire: np.dtype[Any] | None, op: str | None) -> bool:
+        return True
+
+    def barrier(self, blocking: bool) -> Request | None:
+        return (self.comm.Barrier if blocking else self.comm.Ibarrier)()
+
+    def broadcast(self, data: Array, root: int, blocking: bool) -> Request | None:
+        return (self.comm.Bcast if blocking else self.comm.Ibcast)(_octets(data), root)
+
+    def all_reduce(self, data: Array, op: str, blocking: bool) -> Request | None:
+        return (self.comm.Allreduce if blocking else self.comm.Iallreduce)(_IN_PLACE, data, _OPS[op])
+
+    def reduce(self, data: Array, op: str, root: int, blocking: bool) -> Request | None:
+        send, recv = (_IN_PLACE, data) if root == self.rank else (data, None)
+        return (self.comm.Reduce if blocking else self.comm.Ireduce)(send, recv, _OPS[op], root)
+
+    def reduce_scatter(self, send: Array, recv: Array, op: str, blocking: bool) -> Request | None:
+        comm = self.comm
+        return (comm.Reduce_scatter_block if blocking else comm.Ireduce_scatter_block)(send, recv, _OPS[op])
+
+    def all_gather(self, send: Array, recv: Array, counts: Counts | None, blocking: bool) -> Request | None:
+        comm = self.comm
+        if counts is None:
+            return (comm.Allgather if blocking else comm.Iallgather)(_octets(send), _octets(recv))
+        if blocking:
+            comm.Allgatherv(_octets(send), _shares(recv, counts))
+            return None
+        return all_gather_unevenly(comm, send, recv, counts)
+
+    def gather(self, send: Array, recv: Array | None, root: int, blocking: bool) -> Request | None:
+        return (self.comm.Gather if blocking else self.comm.Igather)(_octets(send), _octets(recv), root)
+
+    def scatter(self, send: Array | None, recv: Array, root: int, blocking: bool) -> Request | None:
+        return (self.comm.Scatter if blocking else self.comm.Iscatter)(_octets(send), _octets(recv), root)
+
+    def all_to_all(
+        self, send: Array, recv: Array, counts: tuple[Counts, Counts] | None, blocking: bool
+    ) -> Request | None:
+        comm = self.comm
+        if counts is None:
+            return (comm.Alltoall if blocking else comm.Ialltoall)(_octets(send), _octets(recv))
+        return (comm.Alltoallv if blocking else comm.Ialltoallv)(_shares(send, counts[0]), _shares(recv, counts[1]))
+
+    def send(self, data: Array, peer: int, tag: int) -> Request:
+        return self.comm.Isend(_octets(data), peer, tag)
+
+    def receive(self, data: Array, peer: int, tag: int) -> Request:
+        return self.comm.Irecv(_octets(data), peer, tag)
+
+    def exchange(self, sends: Transfers, recvs: Transfers, tag: int, blocking: bool) -> Request | None:
+        """Move each (peer, array) straight from or into its own memory."""
+        requests = [self.comm.Irecv(_octets(array), peer, tag) for peer, array in recvs]
+        requests += [self.comm.Isend(_octets(array), peer, tag) for peer, array in sends]
+        if blocking:
+            MPI.Request.Waitall(requests)
+            return None
+        return requests[0] if len(requests) == 1 else _AllOf(requests)
+
+    def close(self) -> None:
+        self.comm.Free()

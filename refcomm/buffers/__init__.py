@@ -1,0 +1,1 @@
+"""Any array as a flat run of elements in C order and native byte order, which is what travels."""

@@ -1,0 +1,78 @@
+"""Say why a live or a finished run is stuck or has failed.
+
+Exits 0 for no finding, 1 for any finding, and 2 for input that cannot be read.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+import time
+from pathlib import Path
+
+from refcomm.analysis.diagnosis import diagnose
+from refcomm.analysis.finding import Finding
+from refcomm.analysis.wording import clip, printable
+from refcomm.records.folder import UnreadableRun, find_run, load_run
+from refcomm.records.model import Run
+
+_LINES_OF_FINDINGS = 16
+_NOTES_SHOWN = 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "path", type=Path, metavar="PATH", help="a run's folder, or the folder above it for the newest run"
+    )
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+
+
+def run(options: argparse.Namespace) -> int:
+    try:
+        folder = find_run(options.path)
+        records = load_run(folder, _Progress() if sys.stderr.isatty() else None)
+    except UnreadableRun as error:
+        print(printable(f"refcomm analyze: {error}"), file=sys.stderr)
+        return 2
+    findings = diagnose(records)
+    calls = sum(record.calls_made for record in records.records.values())
+    if options.json:
+        document = {"version": 1, "world_size": records.world_size, "calls": calls}
+        print(
+            json.dumps(
+                document | {"findings": [finding.to_public_json() for finding in findings], "notes": records.notes}
+            )
+        )
+    else:
+        print(printable(_text(folder, records, calls, findings)))
+    return 1 if findings else 0
+
+
+def _text(folder: Path, records: Run, calls: int, findings: list[Finding]) -> str:
+    lines: list[str] = []
+    for index, finding in enumerate(findings):
+        own = f"[{finding.kind}] {finding.message}".splitlines()
+        if lines and len(lines) + len(own) > _LINES_OF_FINDINGS:
+            lines.append(f"... and {len(findings) - index} more; --json lists all.")
+            break
+        lines += own
+    notes = [f"note: {clip(note)}" for note in records.notes[:_NOTES_SHOWN]]
+    if len(records.notes) > _NOTES_SHOWN:
+        notes.append(f"note: {len(records.notes) - _NOTES_SHOWN} more; --json lists all.")
+    head = f"{folder}: {records.world_size} ranks, {calls} calls, {'ended' if records.over else 'still running'}"
+    return "\n".join([head, *(lines or ["No fault found."]), *notes])
+
+
+class _Progress:
+    """A counter on the terminal that appears only if reading takes long, and leaves nothing behind."""
+
+    def __init__(self) -> None:
+        self._next = time.monotonic() + 0.2
+
+    def __call__(self, done: int, total: int) -> None:
+        if done == total:
+            print("\r\033[K", end="", file=sys.stderr, flush=True)
+        elif time.monotonic() >= self._next:
+            self._next = time.monotonic() + 0.2
+            print(f"\rreading records: {done}/{total}", end="", file=sys.stderr, flush=True)

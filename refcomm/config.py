@@ -1,0 +1,99 @@
+"""The REFCOMM_* settings, parsed once at start-up."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+Timeout = timedelta | float
+
+MAX_BUFFER_SIZE = 1_000_000
+_BACKENDS = ("mpi", "ucc")
+_DEVICES = ("cpu", "cuda")
+_SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: str = "mpi"
+    timeout: float = 1800.0
+    warn_after: float = 60.0
+    check: bool = True
+    directory: Path = Path("refcomm-runs")
+    keep_records: bool = False
+    buffer_size: int = 2000
+    topology: str = "auto"
+    ucc_library: str | None = None
+
+
+def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
+    """Parse the environment. A variable that is empty counts as unset."""
+    given = {name: text.strip() for name, text in environ.items() if name.startswith("REFCOMM_")}
+
+    def refuse(name: str, expected: str) -> ValueError:
+        return ValueError(f"{name}: expected {expected}, got {given[name]!r}")
+
+    def duration(name: str, default: float) -> float:
+        try:
+            return seconds(float(given.get(name) or default), name)
+        except ValueError:
+            raise refuse(name, "a positive number of seconds") from None
+
+    check = _SWITCH.get((given.get("REFCOMM_CHECK") or "1").lower())
+    if check is None:
+        raise refuse("REFCOMM_CHECK", "0 or 1")
+    size = given.get("REFCOMM_BUFFER_SIZE") or str(Settings.buffer_size)
+    if not (size.isdecimal() and 1 <= int(size) <= MAX_BUFFER_SIZE):
+        raise refuse("REFCOMM_BUFFER_SIZE", f"a whole number from 1 to {MAX_BUFFER_SIZE}")
+    topology = (given.get("REFCOMM_TOPOLOGY") or Settings.topology).lower()
+    if topology not in ("auto", "network"):
+        raise refuse("REFCOMM_TOPOLOGY", "auto or network")
+    backend = (given.get("REFCOMM_BACKEND") or Settings.backend).lower()
+    backends_by_device(backend, "REFCOMM_BACKEND")
+    return Settings(
+        backend=backend,
+        timeout=duration("REFCOMM_TIMEOUT", Settings.timeout),
+        warn_after=duration("REFCOMM_WARN_AFTER", Settings.warn_after),
+        check=check,
+        directory=Path(given.get("REFCOMM_DIR") or Settings.directory).expanduser().absolute(),
+        keep_records=bool(given.get("REFCOMM_DIR")),
+        buffer_size=int(size),
+        topology=topology,
+        ucc_library=given.get("REFCOMM_UCC_LIBRARY") or None,
+    )
+
+
+def seconds(timeout: object, name: str = "timeout", *, allow_zero: bool = False) -> float:
+    """Turn a timedelta or a number into seconds."""
+    if isinstance(timeout, timedelta):
+        value = timeout.total_seconds()
+    elif isinstance(timeout, numbers.Real) and not isinstance(timeout, bool):
+        value = float(timeout)
+    else:
+        raise TypeError(f"{name}: expected a timedelta or a number of seconds, got {timeout!r}")
+    if math.isnan(value) or value < 0 or (value == 0 and not allow_zero):
+        raise ValueError(f"{name}: expected a positive duration, got {timeout!r}")
+    # Ten years stands in for infinity, which JSON and integer clocks cannot hold.
+    return min(value, 3.2e8)
+
+
+def backends_by_device(backend: object, name: str = "backend") -> dict[str, str]:
+    """Parse "ucc" or "cpu:mpi,cuda:ucc". A device that is not named uses MPI."""
+    expected = 'expected "mpi", "ucc" or one for each device, as in "cpu:mpi,cuda:ucc"'
+    if not isinstance(backend, str):
+        raise TypeError(f"{name}: {expected}, got {backend!r}")
+    text = backend.lower().replace(" ", "")
+    if text in _BACKENDS:
+        return dict.fromkeys(_DEVICES, text)
+    chosen: dict[str, str] = {}
+    for part in text.split(","):
+        device, _, library = part.partition(":")
+        if device not in _DEVICES or library not in _BACKENDS or device in chosen:
+            raise ValueError(f"{name}: {expected}, got {backend!r}")
+        chosen[device] = library
+    return dict.fromkeys(_DEVICES, "mpi") | chosen

@@ -1,0 +1,141 @@
+"""Start-up: the ranks find each other, compare their settings, and agree on a run and a clock."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from mpi4py import MPI
+
+from refcomm._version import __version__
+from refcomm.backends.base import Request
+from refcomm.backends.fabric import Fabric, duplicate, share, weave
+from refcomm.config import Settings, backends_by_device
+from refcomm.errors import DistBackendError, DistTimeoutError
+from refcomm.monitor.log import say
+from refcomm.progress import keep_for_ever
+from refcomm.ranks import name_ranks
+from refcomm.records import processes
+from refcomm.records.folder import new_run_id
+from refcomm.records.model import Json
+
+T = TypeVar("T")
+
+
+@dataclass
+class Launch:
+    identity: Json
+    hosts: list[str]
+    fabric: Fabric
+    # One communicator for the watchdogs, and one from which groups are made.
+    post: MPI.Intracomm
+    nursery: MPI.Intracomm
+    threaded: bool
+    # More ranks on this host than processors for them.
+    crowded: bool
+    settings: Settings
+
+    def share(self, document: object) -> list[Any]:
+        return _drive(share(self.post, document), self.settings, self.identity["rank"])
+
+
+def launch(comm: Any, settings: Settings, rank: int, world_size: int) -> Launch:
+    """`rank` and `world_size` are what the caller believes, or -1."""
+    comm = MPI.COMM_WORLD if comm is None else comm
+    if not isinstance(comm, MPI.Intracomm):
+        raise TypeError(f"comm: expected an mpi4py intracommunicator, got {type(comm).__name__}")
+    if comm == MPI.COMM_NULL:
+        raise ValueError("comm: expected a communicator that this rank is a member of, got COMM_NULL")
+    for name, given, actual in (("rank", rank, comm.Get_rank()), ("world_size", world_size, comm.Get_size())):
+        if given not in (-1, None, actual):
+            raise ValueError(f"{name}: expected {actual}, which is what MPI says, got {given!r}; leave it out")
+    try:
+        return _drive(_meet(comm, settings), settings, comm.Get_rank())
+    except MPI.Exception as error:
+        raise DistBackendError(f"init_process_group failed in MPI: {error}") from error
+
+
+def _drive(steps: Generator[Request, None, T], settings: Settings, rank: int) -> T:
+    """There is no watchdog yet, so this cannot say who is late."""
+    began, warned = time.monotonic(), False
+    try:
+        while True:
+            request, since = next(steps), time.monotonic()
+            while not request.Test():
+                now = time.monotonic()
+                late = f"init_process_group on rank {rank} has waited {now - began:.0f} s for other ranks to call it"
+                if now - began > settings.timeout:
+                    keep_for_ever(steps)
+                    raise DistTimeoutError(late)
+                if now - began > settings.warn_after and not warned and now - began > 5:
+                    warned = True
+                    say(f"warning: {late}; those that have not print no such line.")
+                if now - since < 0.02:
+                    os.sched_yield()
+                else:
+                    time.sleep(0.001)
+    except StopIteration as done:
+        return done.value  # type: ignore[no-any-return]
+
+
+def _meet(parent: MPI.Intracomm, settings: Settings) -> Generator[Request, None, Launch]:
+    post = yield from duplicate(parent)
+    rank, host = post.Get_rank(), socket.gethostname()
+    backends = backends_by_device(settings.backend)
+    agreed = {
+        "the version of refcomm": __version__,
+        "the backend": ",".join(map(":".join, backends.items())),
+        "REFCOMM_CHECK": int(settings.check),
+        "REFCOMM_TOPOLOGY": settings.topology,
+    }
+    processors = os.sched_getaffinity(0)
+    own = {"host": host, "agreed": agreed, "cpus": f"{sum(1 << cpu for cpu in processors):x}"}
+    everyone = yield from share(post, own | ({"run_id": new_run_id()} if rank == 0 else {}))
+    # All ranks leave an exchange at about the same moment, which ties their clocks together.
+    clocks = yield from share(post, [time.monotonic_ns(), time.time_ns()])
+    _require_agreement([peer["agreed"] for peer in everyone])
+
+    hosts = [peer["host"] for peer in everyone]
+    neighbours = [peer for peer, name in enumerate(hosts) if name == host]
+    usable = 0
+    for peer in neighbours:
+        usable |= int(everyone[peer]["cpus"], 16)
+    # One host has one clock, so its ranks share an epoch. Containers may share a name and not the clock.
+    near = [clocks[peer] for peer in neighbours if abs(clocks[peer][0] - clocks[rank][0]) < 5e9]
+    epoch, start_time = min(near)
+    identity = {
+        "rank": rank,
+        "world_size": len(hosts),
+        "run_id": everyone[0]["run_id"],
+        "host": host[:200],
+        **processes.own_identity(),
+        "epoch": epoch,
+        "start_time": start_time,
+        "backend": settings.backend,
+        "check": settings.check,
+        "refcomm": __version__,
+    }
+    nursery = yield from duplicate(post)
+    control = yield from duplicate(post)
+    fabric = yield from weave(control, backends, settings.topology == "auto" and len(neighbours) == len(hosts))
+    threaded = MPI.Query_thread() == MPI.THREAD_MULTIPLE
+    return Launch(identity, hosts, fabric, post, nursery, threaded, len(neighbours) > usable.bit_count(), settings)
+
+
+def _require_agreement(views: list[Json]) -> None:
+    for name in views[0]:
+        camps = defaultdict(list)
+        for rank, view in enumerate(views):
+            camps[view.get(name)].append(rank)
+        if len(camps) > 1:
+            sizes = sorted(map(len, camps.values()))
+            minority = [rank for ranks in camps.values() if len(ranks) < sizes[-1] for rank in ranks]
+            sides = "; ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in camps.items())
+            raise DistBackendError(
+                f"{name} must be the same on all ranks, but is {sides}", minority if sizes[-1] > sizes[-2] else ()
+            )

@@ -1,0 +1,156 @@
+"""How one message travels: an envelope that says what it holds, then the data, unless that fits inside."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from refcomm.analysis import agreement, wording
+from refcomm.analysis.finding import Finding
+from refcomm.backends.base import Request, Steps
+from refcomm.buffers.buffer import Buffer, Flat
+from refcomm.buffers.dtypes import UINT8
+from refcomm.monitor.failure import mismatch_error
+from refcomm.monitor.tracker import Signature, Ticket, Tracker
+from refcomm.ops import Op
+from refcomm.planning import Setting
+from refcomm.transfer import CHUNK_BYTES, chunk_length
+
+if TYPE_CHECKING:
+    from refcomm.backends.mpi import MpiBackend
+
+OBJECTS = "object"
+
+# The digest of the dtype, element count, element size, sender's group rank, pairing number, data tag
+# (0 if the data is inside), and the lengths of the dtype's name and the sender's line, which follow.
+_ENVELOPE = struct.Struct("<qqiiqiBB")
+# Small enough to be sent eagerly, so that a short send returns without its receive, as in MPI.
+_INSIDE_BYTES = 1024
+_NAME_BYTES = 100
+_ROOM_BYTES = _ENVELOPE.size + _NAME_BYTES + 255 + _INSIDE_BYTES
+
+
+class MessagePlan(Signature):
+    __slots__ = ("dtype_digest", "dtype_name")
+
+    def __init__(self, setting: Setting, op: Op, buffer: Buffer | None) -> None:
+        """`buffer` is None for objects."""
+        spec: dict[str, object] = {"op": op.name, "backend": "mpi", "dtype": buffer.dtype.name if buffer else OBJECTS}
+        if buffer:
+            spec["inputs" if op.pattern == "send" else "outputs"] = [list(buffer.shape)]
+        super().__init__(spec, setting.rank, setting.text_limit)
+        self.dtype_digest = agreement.digest(spec["dtype"])
+        self.dtype_name = str(spec["dtype"]).encode()[:_NAME_BYTES]
+
+
+class Post:
+    """One group's sends and receives. Each is posted at once, under the tracker's lock, which fixes their order."""
+
+    def __init__(self, setting: Setting, tracker: Tracker) -> None:
+        self._fabric = setting.fabric
+        self._ranks = setting.ranks
+        self._rank = setting.rank
+        self._tracker = tracker
+        self._data_tag = 0
+
+    def send(self, ticket: Ticket, plan: MessagePlan, data: Buffer, peer: int, tag: int, pairing: int) -> Steps:
+        itemsize = data.dtype.storage.itemsize
+        inside, data_tag = b"", 0
+        if data.size * itemsize <= _INSIDE_BYTES:
+            inside = data.read(0, data.size).tobytes()
+        else:
+            # Data has a tag of its own, because receives with different tags may be served in any order.
+            self._data_tag = data_tag = self._data_tag % self._fabric.max_tag + 1
+        name, place = plan.dtype_name, ticket.site.place
+        head = _ENVELOPE.pack(
+            plan.dtype_digest, data.size, itemsize, self._rank, pairing, data_tag, len(name), len(place)
+        )
+        request = self._fabric.post_envelope(b"".join((head, name, place, inside)), peer, tag)
+        self._tracker.start(ticket)
+        return _send_rest(self._fabric.mpi, request, data, peer, data_tag)
+
+    def receive(
+        self,
+        ticket: Ticket,
+        plan: MessagePlan,
+        target: Callable[[int], Buffer],
+        peer: int | None,
+        tag: int,
+        source: list[int],
+    ) -> Steps:
+        """`target` gives the buffer, given the element count that came. The sender's rank is added to `source`."""
+        room = bytearray(_ROOM_BYTES)
+        request = self._fabric.await_envelope(room, peer, tag)
+        return self._open(ticket, plan, target, tag, source, request, room)
+
+    def _open(
+        self, ticket: Ticket, plan: MessagePlan, target: Callable[[int], Buffer], tag: int, source: list[int],
+        envelope: Request, room: bytearray,
+    ) -> Steps:  # fmt: skip
+        yield envelope
+        digest, count, itemsize, peer, pairing, data_tag, name_length, place_length = _ENVELOPE.unpack_from(room)
+        source.append(self._ranks[peer])
+        self._tracker.count_received(ticket, source[0], tag, pairing)
+        inside = _ENVELOPE.size + name_length + place_length
+        data = target(count) if digest == plan.dtype_digest else None
+        if data is None or data.size != count:
+            if data_tag:
+                yield from _drain(self._fabric.mpi, count, itemsize, peer, data_tag)
+            name = room[_ENVELOPE.size : inside - place_length].decode(errors="replace")
+            place = room[inside - place_length : inside].decode(errors="replace")
+            field = "dtype" if data is None else "shape"
+            finding = _refusal(ticket, self._tracker.rank, source[0], tag, field, _contents(name, count), place)
+            self._tracker.keep_verdicts([finding.to_stored_json()])
+            raise mismatch_error(finding, self._tracker.folder)
+        if data_tag:
+            yield from _receive_data(self._fabric.mpi, data, peer, data_tag)
+        elif count:
+            data.copy_in(0, np.frombuffer(room, data.dtype.storage, count, inside))
+
+
+def byte_buffer(count: int) -> Buffer:
+    return Buffer(np.empty(count, np.uint8), UINT8, True, None)
+
+
+def _send_rest(mpi: MpiBackend, envelope: Request, data: Flat, peer: int, data_tag: int) -> Steps:
+    if data_tag:
+        step = chunk_length(data.dtype)
+        for start in range(0, data.size, step):
+            yield mpi.send(data.read(start, min(start + step, data.size)), peer, data_tag)
+    yield envelope
+
+
+def _receive_data(mpi: MpiBackend, data: Flat, peer: int, data_tag: int) -> Steps:
+    step = chunk_length(data.dtype)
+    for start in range(0, data.size, step):
+        values = data.target(start, min(start + step, data.size))
+        yield mpi.receive(values, peer, data_tag)
+        data.commit(start, values)
+
+
+def _drain(mpi: MpiBackend, count: int, itemsize: int, peer: int, data_tag: int) -> Steps:
+    """Take a refused message's data, so that its sender is not left waiting."""
+    step = max(1, CHUNK_BYTES // itemsize)
+    scratch = np.empty(min(step, count) * itemsize, np.uint8)
+    for _ in range(0, count, step):
+        yield mpi.receive(scratch, peer, data_tag)
+
+
+def _contents(dtype: str, count: int) -> str:
+    return "objects" if dtype == OBJECTS else f"{dtype}[{count}]"
+
+
+def _refusal(ticket: Ticket, rank: int, sender: int, tag: int, field: str, sent: str, sent_at: str) -> Finding:
+    spec, here = ticket.signature.spec, ticket.site.place.decode(errors="replace")
+    expected = "objects" if spec["dtype"] == OBJECTS else spec["dtype"] + wording.shapes_text(spec["outputs"])
+    message = (
+        f"mismatch in {field} at {spec['op']} (tag {tag}) on {ticket.ledger.about}: "
+        f"rank {sender} sent what rank {rank} does not expect.\n"
+        f"  rank {sender}: sent {sent} at {sent_at}\n"
+        f"  rank {rank}: expects {expected} at {here}"
+    )
+    where = {str(sender): sent_at, str(rank): here}
+    return Finding("mismatch", [sender], message, [rank], ticket.ledger.name, None, spec["op"], where, field)

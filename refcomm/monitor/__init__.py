@@ -1,0 +1,1 @@
+"""What watches a running job: the tracker, the watchdog, and the log."""

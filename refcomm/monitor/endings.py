@@ -1,0 +1,55 @@
+"""Decides when a job that can no longer end by itself is to be ended."""
+
+from __future__ import annotations
+
+from refcomm.monitor.survey import View
+from refcomm.ranks import name_ranks, unfold
+from refcomm.records import processes
+from refcomm.records.model import Record
+
+# After a rank has raised: time for the others to reach a call, get the error and start to deal with it.
+AFTER_AN_EXCEPTION = 4.0
+# After all others have finished: time for a rank that was blamed to arrive and be told.
+FOR_A_CULPRIT = 10.0
+FOR_A_STOPPED_RANK = 15.0
+# For a program that caught the error, to save what it can.
+FOR_A_HANDLER = 1800.0
+
+
+def pending_end(view: View, timeout: float) -> tuple[str, float] | None:
+    """A reason to end the job, and for how many seconds it must hold first."""
+    run = view.run
+    records = run.records
+    staying = [rank for rank in range(run.world_size) if rank not in records or not records[rank].state.get("leaving")]
+    raised = [rank for rank, record in records.items() if record.ending.get("how") == "raised"]
+    stuck = [rank for rank, record in records.items() if record.state.get("stuck")]
+    handlers = [rank for rank in staying if rank in records and _is_handling(records[rank])]
+    blamed = {
+        rank for record in records.values() for text in record.state.get("broken", {}).values() for rank in unfold(text)
+    }
+    holding = staying or sorted(run.silent)
+    if not holding or (len(staying) == run.world_size and not raised and not stuck):
+        return None
+
+    if stuck:
+        reason, grace = f"{name_ranks(stuck)} cannot be given the error inside a blocking MPI call", 0.0
+    elif raised:
+        reason, grace = f"{name_ranks(raised)} raised an exception", AFTER_AN_EXCEPTION
+    elif blamed and all(rank in blamed or rank in run.silent for rank in holding):
+        reason, grace = f"a group has failed, and all but {name_ranks(holding)} have finished", FOR_A_CULPRIT
+    elif run.silent.issuperset(holding):
+        # A rank that holds the GIL in a long computation is mute too, and healthy.
+        states = [processes.process_state(records[rank].identity) if rank in records else None for rank in holding]
+        if processes.RUNNING in states:
+            return None
+        reason = f"all other ranks have finished, and there is no answer from {name_ranks(holding)}"
+        grace = timeout if None in states else min(timeout, FOR_A_STOPPED_RANK)
+    else:
+        return None
+    if handlers:
+        return f"{reason}, and {name_ranks(handlers)} went on after catching the error", FOR_A_HANDLER
+    return reason, grace
+
+
+def _is_handling(record: Record) -> bool:
+    return bool(record.state.get("handling")) and record.ending.get("how") != "raised" and not record.state.get("stuck")

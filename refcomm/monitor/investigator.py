@@ -1,0 +1,211 @@
+"""The role that one watchdog at a time takes on: survey the job, write its log, and pass verdicts."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING
+
+from refcomm.analysis import wording
+from refcomm.analysis.diagnosis import holds_up_the_program, snapshot_text
+from refcomm.analysis.graph import WaitGraph
+from refcomm.analysis.stalls import explain
+from refcomm.analysis.waits import Wait
+from refcomm.config import Settings
+from refcomm.monitor import verdicts
+from refcomm.monitor.election import candidates
+from refcomm.monitor.endings import pending_end
+from refcomm.monitor.failure import Failure, report
+from refcomm.monitor.log import say
+from refcomm.monitor.survey import Survey, View
+from refcomm.monitor.tracker import Tracker
+from refcomm.ranks import unfold
+from refcomm.records.model import Json
+
+if TYPE_CHECKING:
+    from refcomm.backends.mailbox import Mailbox
+
+# A rank is not called unresponsive before it has been mute for this long.
+_SILENCE = 1.2
+_WARNINGS_SPACED_BY = 3
+_SAID_KEPT = 64
+
+
+@dataclass
+class _Stall:
+    """One that has been warned about."""
+
+    subject: str
+    group: str
+    calls: set[verdicts.CallKey]
+    began: float
+
+
+class Investigator:
+    """Times are seconds since the run's start."""
+
+    def __init__(self, mailbox: Mailbox, tracker: Tracker, settings: Settings) -> None:
+        self._mailbox = mailbox
+        self._tracker = tracker
+        self._settings = settings
+        self._world_size: int = tracker.identity["world_size"]
+        self.survey = Survey(mailbox, self._world_size, tracker.folder)
+        self._due = math.inf
+        self._rested = 0.0
+        self._hopeless: set[verdicts.CallKey] = set()
+        self._stalls: dict[str, _Stall] = {}
+        self._ending: tuple[str, float] | None = None
+        # What is in the log. Ranks tell each other, so that a change of investigator repeats nothing.
+        self.said: dict[str, None] = {}
+
+    def is_busy(self, now: float) -> bool:
+        return self.survey.is_open or self._due - now < 0.1
+
+    def look(self, when: float) -> None:
+        self._due = min(self._due, max(when, self._rested))
+
+    def tick(self, now: float) -> None:
+        if now >= self._due and not self.survey.is_open:
+            self._due = math.inf
+            self.survey.begin(now)
+        view = self.survey.result(now)
+        if view is None:
+            return
+        self._rested = now + 0.05 + self._world_size / 500
+        for record in view.run.records.values():
+            self.said = dict.fromkeys(record.state.get("said", ())) | self.said
+        self._note_cleared(view, now)
+        first = next(
+            rank for rank in candidates(self._world_size) if rank in view.answered or rank == self._mailbox.rank
+        )
+        if first != self._mailbox.rank:
+            self._hopeless, self._ending = set(), None
+            if not self._stalls:
+                self._mailbox.send(first, {"kind": "look"})
+            return
+        graph = verdicts.live_graph(view.run, self._settings.warn_after)
+        # Ranks that have only just fallen silent may be slow to answer, so give them time first.
+        settled = all(seconds >= _SILENCE for seconds in view.silence.values())
+        if not settled:
+            self.look(now)
+        self._print_last_words(view)
+        failed = self._pass_verdicts(view, graph, settled, now)
+        if settled and not failed:
+            self._warn(graph, now)
+            self._print_state(view, graph)
+            self._consider_ending(view, now)
+
+    def finish(self, now: float, clean: bool) -> None:
+        """Every rank has finished, so whatever was stalled is no longer."""
+        for key in list(self._stalls) if clean else ():
+            self._cleared(key, now)
+
+    def say_once(self, key: str, text: str) -> None:
+        if key not in self.said:
+            self.said = dict.fromkeys([*self.said, key][-_SAID_KEPT:])
+            say(text)
+
+    def _print_last_words(self, view: View) -> None:
+        speakers = [rank for rank in view.answered if view.run.records[rank].state.get("last_words")]
+        alike: dict[str, list[int]] = {}
+        for rank in sorted(speakers):
+            alike.setdefault(view.run.records[rank].state["last_words"][0], []).append(rank)
+            self._mailbox.send(rank, {"kind": "heard"})
+        for key, ranks in alike.items():
+            self.say_once(key, view.run.records[ranks[0]].state["last_words"][1])
+
+    def _pass_verdicts(self, view: View, graph: WaitGraph, settled: bool, now: float) -> bool:
+        run = view.run
+        broken = {name for record in run.records.values() for name in record.state.get("broken", ())}
+        waits = [wait for wait in graph.waits if wait.group.name not in broken]
+        proven = [wait for wait in verdicts.confirmed(graph, self._hopeless) if wait.group.name not in broken]
+        # A monitored barrier has a second to fail in, and needs only to know who has not arrived.
+        expired = [wait for wait in waits if verdicts.has_expired(run, wait) and (settled or verdicts.is_barrier(wait))]
+        self._hopeless = {key for wait in graph.hopeless for key in verdicts.call_keys(wait)}
+        if any(verdicts.may_fail_early(graph, wait) for wait in waits):
+            self.look(now + 0.1)
+        failures = verdicts.failures(graph, proven, expired, self._tracker.folder)
+        members = {wait.group.name: wait.group.ranks for wait in waits}
+        for failure in failures:
+            self.announce(failure)
+            for rank in {*members[failure.group], *unfold(failure.culprits)}:
+                self._mailbox.send(rank, {"kind": "fail", "failure": asdict(failure)})
+        return bool(failures)
+
+    def announce(self, failure: Failure) -> None:
+        error = failure.to_error(in_barrier=failure.barrier_seq is not None)
+        self.say_once(failure.incident, f"{failure.error}: {error}")
+
+    def _warn(self, graph: WaitGraph, now: float) -> None:
+        run, warn_after = graph.run, self._settings.warn_after
+
+        def age(wait: Wait) -> float:
+            return max(run.records[rank].age(call) for rank, call in wait.calls.items())
+
+        for waits in graph.components():
+            overdue = [wait for wait in waits if holds_up_the_program(wait) and age(wait) >= warn_after]
+            if not overdue:
+                continue
+            oldest = min(overdue, key=lambda wait: min(call.waited for call in wait.calls.values()))
+            rank, call = min(oldest.calls.items(), key=lambda item: item[1].waited)
+            key = f"{rank}:{call.id}"
+            level = int(math.log(max(age(oldest) / warn_after, 1), _WARNINGS_SPACED_BY))
+            if f"warning {key} {level}" in self.said or (len(self._stalls) >= 8 and key not in self._stalls):
+                continue
+            self.say_once(f"warning {key} {level}", "warning: " + report(explain(graph, overdue), self._tracker.folder))
+            subject = f"{wording.call_name(call)} on group {call.group}"
+            self._stalls[key] = _Stall(subject, call.group, {(rank, call.id)}, call.waited / 1e9)
+            self.look(now + 1)
+
+    def _note_cleared(self, view: View, now: float) -> None:
+        records = view.run.records
+        for key, stall in list(self._stalls.items()):
+            if any(stall.group in record.state.get("broken", ()) for record in records.values()):
+                del self._stalls[key]
+            elif not any(
+                rank not in view.answered or any(call.id == number and call.is_open for call in records[rank].calls)
+                for rank, number in stall.calls
+            ):
+                self._cleared(key, now)
+        if self._stalls:
+            self.look(now + max(1, self._world_size / 50))
+
+    def _cleared(self, key: str, now: float) -> None:
+        stall = self._stalls.pop(key)
+        text = f"the stall has cleared: {stall.subject} went on after about {wording.duration(now - stall.began)}."
+        self.say_once(f"cleared {key}", text)
+
+    def _print_state(self, view: View, graph: WaitGraph) -> None:
+        # A launcher signals every rank, and one report serves all who got it at about the same time.
+        asked = [record.state["asked"] for rank, record in view.run.records.items() if "asked" in record.state]
+        last = max((float(key.split()[1]) for key in self.said if key.startswith("state ")), default=-math.inf)
+        if not asked or max(asked) < last + 1:
+            return
+        stalled = [wait for wait in graph.waits if holds_up_the_program(wait)]
+        findings = explain(graph, stalled)
+        body = (
+            "\n" + report(findings, self._tracker.folder)
+            if findings
+            else " no call is stalled.\n" + snapshot_text(view.run)
+        )
+        self.say_once(f"state {max(asked)}", f"state on SIGUSR1:{body}")
+
+    def _consider_ending(self, view: View, now: float) -> None:
+        pending = pending_end(view, self._settings.timeout)
+        if pending is None:
+            self._ending = None
+            return
+        reason, grace = pending
+        # The clock runs from the first reason: more ranks raising does not put the end off.
+        since = self._ending[1] if self._ending else now
+        self._ending = (reason, since)
+        if now - since >= grace:
+            letter: Json = {"kind": "end", "reason": reason, "by": self._mailbox.rank}
+            for rank in range(self._world_size):
+                self._mailbox.send(rank, letter)
+            return
+        if now - since >= self._settings.warn_after:
+            self.say_once(
+                "ending", f"warning: {reason}; the job will be ended in {wording.duration(since + grace - now)}."
+            )
+        self.look(min(since + grace, now + max(1, self._world_size / 50)))

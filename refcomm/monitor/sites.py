@@ -1,0 +1,79 @@
+"""Where in the user's program a call was made."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from types import CodeType, FrameType
+
+from refcomm.records import layout
+from refcomm.records.model import Json, place
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MAX_SITES = 8192
+_MAX_FRAMES = 32
+
+
+class Site:
+    """One line, as reached by one thread. `position` is where its text last went in the record."""
+
+    __slots__ = ("frame", "place", "position", "text")
+
+    def __init__(self, frame: Json) -> None:
+        thread = threading.current_thread()
+        self.frame = frame
+        self.place = place(frame).encode(errors="replace")[-120:]
+        self.text = layout.encode({**frame, "thread_id": thread.ident, "thread_name": thread.name[:100]})
+        self.position = -1
+
+
+class Sites:
+    """A cache, so that finding the caller costs one lookup."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, int, int], Site | None] = {}
+        # Keeps the ids in the keys from being reused. Hashing a code object itself is slow.
+        self._code: list[CodeType] = []
+
+    def find(self, frame: FrameType) -> Site:
+        """The first frame outside refcomm, from `frame` outwards."""
+        while True:
+            key = (id(frame.f_code), frame.f_lasti, threading.get_ident())
+            try:
+                site = self._known[key]
+            except KeyError:
+                site = self._learn(key, frame)
+            if site is not None:
+                return site
+            if frame.f_back is None:
+                return Site(describe(frame))
+            frame = frame.f_back
+
+    def _learn(self, key: tuple[int, int, int], frame: FrameType) -> Site | None:
+        if len(self._known) >= _MAX_SITES:
+            self._known.clear()
+            self._code.clear()
+        self._code.append(frame.f_code)
+        self._known[key] = site = None if is_own(frame.f_code.co_filename) else Site(describe(frame))
+        return site
+
+
+def is_own(filename: str) -> bool:
+    return filename.startswith(_PACKAGE)
+
+
+def describe(frame: FrameType) -> Json:
+    code = frame.f_code
+    return {"name": code.co_name[:100], "filename": code.co_filename[-400:], "line": frame.f_lineno or 0}
+
+
+def main_stack() -> list[Json]:
+    """The main thread's frames outside refcomm, innermost first."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    stack: list[Json] = []
+    while frame is not None and len(stack) < _MAX_FRAMES:
+        if not is_own(frame.f_code.co_filename):
+            stack.append(describe(frame))
+        frame = frame.f_back
+    return stack

@@ -1,0 +1,309 @@
+"""Each rank's watchdog: notices the rank's own stalls, answers for it, and carries out verdicts."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from refcomm.analysis.finding import Finding
+from refcomm.analysis.stalls import STALL_AGE
+from refcomm.backends.base import Request, Steps
+from refcomm.config import Settings
+from refcomm.monitor import verdicts
+from refcomm.monitor.election import Election
+from refcomm.monitor.failure import Failure, local_failure
+from refcomm.monitor.investigator import Investigator
+from refcomm.monitor.log import Log, say
+from refcomm.monitor.sites import main_stack
+from refcomm.monitor.survey import view_from
+from refcomm.monitor.termination import abort_job
+from refcomm.monitor.threads import count_user_threads, start_thread
+from refcomm.monitor.tracker import Ticket, Tracker
+from refcomm.ops import MONITORED_BARRIER
+from refcomm.records import layout
+from refcomm.records.model import Json, Record
+
+if TYPE_CHECKING:
+    from refcomm.backends.mailbox import Mailbox
+
+_IDLE_TICK, _BUSY_TICK = 0.05, 0.004
+_FLUSH_EVERY = 2.0
+# How long past its deadline a call waits for the job's verdict before this rank passes its own.
+_VERDICT_PATIENCE, _BARRIER_PATIENCE = 4.0, 0.8
+_LAST_WORDS_PATIENCE = 3.0
+_STUCK_AFTER = 1.5
+_POLLING_LASTS = 2.0
+
+
+class Watchdog:
+    """Times are seconds since the run's start. Without THREAD_MULTIPLE, `tick` is called by whoever waits."""
+
+    def __init__(self, mailbox: Mailbox, tracker: Tracker, log: Log, settings: Settings, threaded: bool) -> None:
+        self._mailbox = mailbox
+        self._tracker = tracker
+        self._log = log
+        self._settings = settings
+        self._epoch: int = tracker.identity["epoch"]
+        self._election = Election(mailbox, tracker.identity["world_size"])
+        self._investigator = Investigator(mailbox, tracker, settings)
+        self._ticking = threading.Lock()
+        self._outbox: deque[Failure] = deque()
+        self._situation: object = None
+        self._expired: list[int] = []
+        self._broken_at: dict[str, float] = {}
+        self._asked: float | None = None
+        self._last_words: tuple[str, str, float] | None = None
+        self._left: float | None = None
+        self._closing: tuple[Steps, Request] | None = None
+        self._released = False
+        self._troubled: list[bool] = []
+        self._hurry_until = 0.0
+        self._next_tick = 0.0
+        self.threaded = threaded
+        # The moment, on the monotonic clock, after which news from peers may be lying unread.
+        self.fresh_until = 0
+        # User code that a call's completion will run, which can act as a thread can.
+        self.callbacks = 0
+        # The number of calls made when the program was last handed an error, or infinity if a group broke.
+        self.error_at: float = -1
+        # Set for a call that cannot be told of its failure, so that it is at least logged.
+        self.log_stuck: Callable[[Ticket, Failure], None] = lambda ticket, failure: None
+        self.on_closed: Callable[[bool], None] = lambda clean: None
+        self.closed = threading.Event()
+
+    def start(self) -> None:
+        self._tracker.note(background=self.threaded)
+        start_thread("watchdog", self._run)
+        start_thread("status", self._keep_status)
+
+    def now(self) -> float:
+        return (time.monotonic_ns() - self._epoch) / 1e9
+
+    def tell_peers(self, failure: Failure) -> None:
+        """Break a group for a reason that only this rank knows."""
+        if self._tracker.break_group(failure):
+            self._outbox.append(failure)
+
+    def ask_for_state(self) -> None:
+        self._asked = self.now()
+
+    def leave(self, last_words: tuple[str, str] | None = None) -> None:
+        """The rank has finished or raised. `last_words` are a key and a text for the job's log, printed once."""
+        self._left = self.now()
+        if last_words:
+            self._last_words = (*last_words, self._left)
+
+    def release(self) -> None:
+        """Close as soon as every rank has said the same. Until then, go on answering."""
+        self._released = True
+        self._hurry_until = self.now() + 0.5
+
+    def tick_if_due(self) -> None:
+        if self.now() >= self._next_tick:
+            self.tick()
+
+    def tick(self) -> None:
+        if not self._ticking.acquire(blocking=False):
+            return
+        try:
+            if not self.closed.is_set():
+                self._tick()
+        finally:
+            self._ticking.release()
+
+    def catch_up(self) -> None:
+        """Read the post now. A rank that was stopped or held the GIL may have been given up on meanwhile."""
+        with self._ticking:
+            if not self.closed.is_set():
+                self._tick()
+
+    def _run(self) -> None:
+        while not self.closed.is_set():
+            if not self.threaded:
+                self._tracker.beat(time.monotonic_ns())
+                self._tracker.note(stack=main_stack(), handling=self._is_handling())
+                time.sleep(4 * _IDLE_TICK)
+                continue
+            try:
+                self.tick()
+            except Exception as error:
+                say(f"warning: the watchdog of rank {self._tracker.rank} has stopped on {error!r}")
+                self.closed.set()
+                raise
+            time.sleep(max(_BUSY_TICK, self._next_tick - self.now()))
+
+    def _keep_status(self) -> None:
+        """On a thread of its own, because a user's logger or a shared filesystem may be slow."""
+        remote = self._tracker.writer.is_remote()
+        pause, next_status = 1.0, 1.0
+        while not self.closed.wait(min(pause, _FLUSH_EVERY)):
+            if remote:
+                self._tracker.writer.flush()
+            if self.now() >= next_status and self._left is None:
+                self._log.status()
+                pause = min(2 * pause, 30.0)
+                next_status = self.now() + pause - 0.1
+
+    def _tick(self) -> None:
+        self._tracker.beat(time.monotonic_ns())
+        now = self.now()
+        self._look_at_self(now)
+        for sender, letter in self._mailbox.collect():
+            self._read(sender, letter, now)
+        self.fresh_until = time.monotonic_ns() + 300_000_000
+        while self._outbox:
+            failure = self._outbox.popleft()
+            for rank in self._tracker.ledgers[failure.group].ranks:
+                self._mailbox.send(rank, {"kind": "fail", "failure": asdict(failure)})
+        if self._last_words and now - self._last_words[2] > _LAST_WORDS_PATIENCE:
+            self._investigator.say_once(*self._last_words[:2])
+            self._last_words = None
+        self._election.tick(now)
+        self._investigator.tick(now)
+        busy = self._election.pending or self._investigator.is_busy(now) or now < self._hurry_until
+        self._next_tick = now + (_BUSY_TICK if busy else _IDLE_TICK)
+        if self._released and self._last_words is None:
+            self._close_with_peers(now)
+
+    def _read(self, sender: int, letter: Json, now: float) -> None:
+        kind = letter["kind"]
+        if kind == "look":
+            self._investigator.look(now)
+        elif kind == "ask":
+            answer = {"kind": "answer", "survey": letter["survey"], "record": self._own_record().to_json()}
+            self._mailbox.send(sender, answer)
+            self._hurry_until = max(self._hurry_until, now + 0.02)
+        elif kind == "answer":
+            self._investigator.survey.take(sender, letter, now)
+        elif kind == "fail":
+            self._tracker.break_group(Failure(**letter["failure"]))
+        elif kind == "heard":
+            self._last_words = None
+        elif kind == "end":
+            if not self._tracker.state.get("ending"):
+                self._tracker.note(ending={"how": "aborted"}, stack=main_stack())
+            if letter["by"] == self._tracker.rank:
+                say(f"ending the job: {letter['reason']}.")
+            abort_job(self._mailbox.abort, at_once=letter["by"] == self._tracker.rank, meanwhile=self._mailbox.collect)
+
+    def _is_handling(self) -> bool:
+        return self.error_at >= self._tracker.calls
+
+    def _own_record(self) -> Record:
+        self._tracker.note(stack=main_stack(), handling=self._is_handling())
+        with self._tracker.lock:
+            record = self._tracker.read(whole=False)
+            record.state["threads"] = count_user_threads() + self.callbacks
+        record.state.pop("verdicts", None)
+        record.state |= {"expired": self._expired, "said": list(self._investigator.said)}
+        if self._last_words:
+            record.state["last_words"] = self._last_words[:2]
+        if self._asked is not None:
+            record.state["asked"] = self._asked
+        return record
+
+    def _look_at_self(self, now: float) -> None:
+        """Ask for the job to be looked at whenever this rank's trouble changes, and ever more rarely if not."""
+        warn_after = self._settings.warn_after
+        oldest, watched, expired, overdue = 0.0, 0, [], []
+        with self._tracker.lock:
+            for ticket in self._tracker.open_tickets():
+                waited, past_deadline = self._timing(ticket, now)
+                if waited >= min(STALL_AGE, warn_after) or past_deadline > -min(STALL_AGE, ticket.timeout / 2):
+                    oldest = max(oldest, waited, 1e-9)
+                    watched += ticket.mode != layout.UNWATCHED
+                if past_deadline >= 0:
+                    expired.append(ticket.read("serial") - 1)
+                if past_deadline >= 0 or ticket.ledger.failure:
+                    overdue.append((ticket, past_deadline, bool(ticket.read("started"))))
+        self._expired = expired
+        for ticket, past_deadline, started in overdue:
+            self._enforce(ticket, past_deadline, started, now)
+
+        state = self._tracker.state
+        urgent = (self._last_words, self._asked, state.get("stuck"), state.get("ending", {}).get("how") == "raised")
+        if self._left is not None and now - self._left >= STALL_AGE:
+            oldest = max(oldest, now - self._left)
+        situation: object = urgent
+        if oldest:
+            period = 2 ** int(math.log2(min(max(2, oldest / 8, self._tracker.identity["world_size"] / 200), 64)))
+            threads = count_user_threads() + self.callbacks
+            situation = (
+                urgent,
+                watched,
+                expired[:1],
+                oldest >= warn_after,
+                threads,
+                state.get("leaving"),
+                now // period,
+            )
+        if situation != self._situation and (oldest or any(urgent)):
+            self._election.request()
+        self._situation = situation
+
+    def _timing(self, ticket: Ticket, now: float) -> tuple[float, float]:
+        """For how long a call has been waited for, and how far past its deadline it is."""
+        words, base = ticket.words, ticket.base
+        kind, mode = layout.kind_and_mode(words[base + layout.KIND_WORD])
+        if mode == layout.POLLED and now - (ticket.polled - self._epoch) / 1e9 > _POLLING_LASTS:
+            self._tracker.watch(ticket, mode := layout.UNWATCHED)
+        if kind != layout.COLLECTIVE and mode == layout.UNWATCHED:
+            return 0.0, -math.inf
+        age = now - (words[base + layout.CREATED_WORD] - self._epoch) / 1e9
+        waited = (
+            now - (words[base + layout.WAITED_WORD] - self._epoch) / 1e9 if words[base + layout.WAITED_WORD] else age
+        )
+        if kind == layout.COLLECTIVE:
+            return waited, age - ticket.timeout
+        # A receive may be posted long before its send, so only the wait for it can time out.
+        return waited, -math.inf if mode == layout.POLLED else waited - ticket.timeout
+
+    def _enforce(self, ticket: Ticket, past_deadline: float, started: bool, now: float) -> None:
+        ledger = ticket.ledger
+        self._hurry_until = max(self._hurry_until, now + 0.1 * (past_deadline < _VERDICT_PATIENCE))
+        if ledger.failure is not None:
+            since = self._broken_at.setdefault(ledger.name, now)
+            if started and now - since > _STUCK_AFTER and self.threaded and not self._tracker.state.get("stuck"):
+                self.log_stuck(ticket, ledger.failure)
+                self._tracker.note(stuck=True)
+            return
+        is_barrier = ticket.signature.spec["op"] == MONITORED_BARRIER.name
+        patience = (_BARRIER_PATIENCE if is_barrier else _VERDICT_PATIENCE) + self._tracker.identity["world_size"] / 250
+        # After a pause of this rank's own, such as SIGSTOP, the others have yet to hear of the deadline.
+        first_seen = self._broken_at.setdefault(f"{ledger.name} {ticket.read('serial')}", now)
+        if now - first_seen > patience:
+            self._judge_alone(ticket, now)
+
+    def _judge_alone(self, ticket: Ticket, now: float) -> None:
+        """No verdict has come, so conclude what the run's folder allows."""
+        tracker, name = self._tracker, ticket.ledger.name
+        view = view_from({tracker.rank: self._own_record()}, tracker.identity["world_size"], tracker.folder, now)
+        # The others were not asked, so their silence means nothing.
+        view.run.silent.clear()
+        graph = verdicts.live_graph(view.run, self._settings.warn_after)
+        expired = [wait for wait in graph.waits if wait.group.name == name and verdicts.has_expired(view.run, wait)]
+        message = f"{ticket.signature.spec['op']} on {ticket.ledger.about} timed out, and the cause is not known."
+        unknown = local_failure(name, "DistTimeoutError", Finding("unknown", [], message), tracker.folder)
+        self.tell_peers(next(iter(verdicts.failures(graph, [], expired, tracker.folder)), unknown))
+
+    def _close_with_peers(self, now: float) -> None:
+        state = self._tracker.state
+        if self._closing is None:
+            troubled = bool(state.get("verdicts") or state.get("broken")) or state["ending"]["how"] != "finished"
+            steps = self._mailbox.close_with_peers(troubled, self._troubled)
+            self._closing = (steps, next(steps))
+        steps, request = self._closing
+        try:
+            while request.Test():
+                request = next(steps)
+                self._closing, self._hurry_until = (steps, request), now + 0.5
+        except StopIteration:
+            clean = not self._troubled[0]
+            self._investigator.finish(now, not self._tracker.failures)
+            self.on_closed(clean)
+            self.closed.set()

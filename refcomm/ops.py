@@ -1,0 +1,69 @@
+"""One description of each operation, read by validation, the check, the transfer and the analyzer."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+
+class ReduceOp(enum.Enum):
+    """How a reduction combines the ranks' values."""
+
+    SUM = enum.auto()
+    AVG = enum.auto()
+    PRODUCT = enum.auto()
+    MIN = enum.auto()
+    MAX = enum.auto()
+    BAND = enum.auto()
+    BOR = enum.auto()
+    BXOR = enum.auto()
+
+    # Enum hashes in Python, and every reduction looks its plan up by this.
+    __hash__ = object.__hash__
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """An operation.
+
+    `pattern` is the backend method that carries it. `reads` and `writes` name the public function's
+    array arguments; an operation that works in place has the same name in both.
+    """
+
+    name: str
+    pattern: str
+    reads: str = ""
+    writes: str = ""
+    reduces: bool = False
+    # Whether each rank's share is an array of its own, rather than a part of one array.
+    listed: bool = False
+    # Checked under REFCOMM_CHECK=0 too, because the check is what the operation consists of.
+    always_checked: bool = False
+
+
+BROADCAST = Op("broadcast", "broadcast", "tensor", "tensor")
+ALL_REDUCE = Op("all_reduce", "all_reduce", "tensor", "tensor", reduces=True)
+ALL_REDUCE_COALESCED = Op("all_reduce_coalesced", "all_reduce", "tensors", "tensors", reduces=True)
+REDUCE = Op("reduce", "reduce", "tensor", "tensor", reduces=True)
+ALL_GATHER = Op("all_gather", "all_gather", "tensor", "tensor_list", listed=True)
+ALL_GATHER_SINGLE = Op("all_gather_single", "all_gather", "input_tensor", "output_tensor")
+ALL_GATHER_COALESCED = Op("all_gather_coalesced", "all_gather", "input_tensor_list", "output_tensor_lists")
+GATHER = Op("gather", "gather", "tensor", "gather_list", listed=True)
+SCATTER = Op("scatter", "scatter", "scatter_list", "tensor", listed=True)
+REDUCE_SCATTER = Op("reduce_scatter", "reduce_scatter", "input_list", "output", reduces=True, listed=True)
+REDUCE_SCATTER_SINGLE = Op("reduce_scatter_single", "reduce_scatter", "input", "output", reduces=True)
+ALL_TO_ALL = Op("all_to_all", "all_to_all", "input_tensor_list", "output_tensor_list", listed=True)
+ALL_TO_ALL_SINGLE = Op("all_to_all_single", "all_to_all", "input", "output")
+BARRIER = Op("barrier", "barrier")
+MONITORED_BARRIER = Op("monitored_barrier", "barrier", always_checked=True)
+NEW_GROUP = Op("new_group", "barrier", always_checked=True)
+
+BROADCAST_OBJECT_LIST = Op("broadcast_object_list", "broadcast")
+ALL_GATHER_OBJECT = Op("all_gather_object", "all_gather")
+GATHER_OBJECT = Op("gather_object", "gather")
+SCATTER_OBJECT_LIST = Op("scatter_object_list", "scatter")
+
+SEND = Op("send", "send", reads="tensor")
+RECV = Op("recv", "recv", writes="tensor")
+SEND_OBJECT_LIST = Op("send_object_list", "send")
+RECV_OBJECT_LIST = Op("recv_object_list", "recv")

@@ -1,0 +1,227 @@
+"""Checks a collective's arrays against each other and plans the call, once for each distinct set of arguments."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from refcomm import ops
+from refcomm.buffers.buffer import Buffer
+from refcomm.buffers.codecs import codec_for
+from refcomm.buffers.dtypes import UINT8, DType
+from refcomm.monitor.tracker import Signature
+from refcomm.ops import Op
+from refcomm.records.layout import BLOCKED, BOUNDED
+from refcomm.records.model import Json
+from refcomm.transfer import Buffers, Movement, Mover, Reduction
+
+if TYPE_CHECKING:
+    from refcomm.backends.fabric import Fabric
+
+Splits = tuple[tuple[int, ...] | None, tuple[int, ...] | None]
+
+# A segment that stays in the cache wins on one host. On a network, each costs a round of latencies.
+_SEGMENT_BYTES = {True: 1 << 20, False: 16 << 20}
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a plan needs to know about its group."""
+
+    fabric: Fabric
+    ranks: Sequence[int]
+    rank: int
+    check: bool
+    one_host: bool
+    text_limit: int
+
+
+class Plan(Signature):
+    """`move` runs when all fingerprints are equal, and `move_anyway` when they differ in nothing that matters."""
+
+    __slots__ = ("checked", "mode", "move", "move_anyway")
+
+    def __init__(self, setting: Setting, op: Op, spec: Json, move: Mover, move_anyway: Mover | None = None) -> None:
+        super().__init__({"op": op.name, "backend": "mpi", **spec}, setting.rank, setting.text_limit)
+        self.mode = BOUNDED if "timeout" in spec else BLOCKED
+        self.checked = setting.check or op.always_checked
+        self.move_anyway = move_anyway or move
+        # Unchecked, a rank cannot know that the others' fingerprints equal its own.
+        self.move = move if self.checked else self.move_anyway
+
+
+def check_label(label: object) -> Json:
+    if label is not None and not isinstance(label, str):
+        raise TypeError(f"label: expected a str or None, got {label!r}")
+    return {} if label is None else {"label": str(label)}
+
+
+def plan_collective(
+    setting: Setting,
+    op: Op,
+    inputs: Buffers,
+    outputs: Buffers,
+    label: Any,
+    reduce_op: Any,
+    root: int | None,
+    splits: Splits | None,
+) -> Plan:
+    """`root` is a group rank."""
+    dtype = _common_dtype(op, inputs, outputs)
+    spec, counts, expects = _LAYOUTS[op.pattern](setting, op, inputs, outputs, splits)
+    spec = {"dtype": dtype.name, **check_label(label), **spec}
+    spec |= {"inputs": _recorded_shapes(op, inputs), "outputs": _recorded_shapes(op, outputs)}
+    if root is not None:
+        spec["root"] = setting.ranks[root]
+    codec = codec_for(dtype, reduce_op, len(setting.ranks)) if op.reduces else None
+    fabric = setting.fabric
+    backend = fabric.backends["cpu"]
+    if not backend.supports(op.pattern, codec.wire if codec else None, codec.op if codec else None):
+        backend = fabric.mpi
+    spec["backend"] = backend.name
+
+    if codec is not None:
+        spec["reduce_op"] = reduce_op.name
+        segment = _SEGMENT_BYTES[setting.one_host] // codec.wire.itemsize
+        reduction = Reduction(backend, codec, segment, setting.rank, root or 0, counts)
+        return Plan(setting, op, spec, getattr(reduction, op.pattern))
+    movement = Movement(backend, fabric.mpi, dtype, setting.rank, root or 0, counts, expects, op.listed)
+    if op.pattern == "all_to_all":
+        move = movement.all_to_all_unevenly if "sends" in spec else movement.all_to_all
+        return Plan(setting, op, spec, move, movement.all_to_all_unevenly)
+    return Plan(setting, op, spec, getattr(movement, op.pattern))
+
+
+def plan_barrier(setting: Setting, spec: Json) -> Plan:
+    backend = setting.fabric.backends["cpu"]
+    movement = Movement(backend, setting.fabric.mpi, UINT8, setting.rank)
+    return Plan(setting, ops.BARRIER, {"backend": backend.name, **spec}, movement.barrier)
+
+
+def parse_splits(sizes: Any, name: str) -> tuple[int, ...] | None:
+    try:
+        return None if sizes is None else tuple(map(operator.index, sizes)) or None
+    except TypeError:
+        raise TypeError(f"{name}: expected a list of whole numbers, got {sizes!r}") from None
+
+
+Layout = tuple[Json, Sequence[int], Sequence[int]]
+
+
+def _in_place(setting: Setting, op: Op, inputs: Buffers, outputs: Buffers, splits: Splits | None) -> Layout:
+    return {"shape": [_squeezed(buffer) for buffer in inputs]}, (), ()
+
+
+def _gathering(setting: Setting, op: Op, inputs: Buffers, outputs: Buffers, splits: Splits | None) -> Layout:
+    return _shared_out(setting, op, inputs, op.reads, outputs, op.writes)
+
+
+def _scattering(setting: Setting, op: Op, inputs: Buffers, outputs: Buffers, splits: Splits | None) -> Layout:
+    return _shared_out(setting, op, outputs, op.writes, inputs, op.reads)
+
+
+def _shared_out(setting: Setting, op: Op, own: Buffers, own_name: str, whole: Buffers, whole_name: str) -> Layout:
+    """`own` is this rank's share, and `whole` holds every rank's. Off the root of a rooted call, it is empty."""
+    size, count = len(setting.ranks), sum(buffer.size for buffer in own)
+    even: Layout = ({"shape": [_squeezed(buffer) for buffer in own]}, [count] * size, ())
+    if op is ops.ALL_GATHER_COALESCED:
+        for index, buffer in enumerate(whole):
+            rank, place = divmod(index, len(own))
+            _expect_alike(buffer, f"{whole_name}[{rank}][{place}]", own[place], f"{own_name}[{place}]")
+    elif not op.listed:
+        if whole[0].size != size * count:
+            raise ValueError(
+                f"{whole_name}: expected {size * count} elements ({size} ranks x {count} in {own_name}), "
+                f"got {whole[0].size} in shape {list(whole[0].shape)}"
+            )
+    elif whole or op.pattern not in ("gather", "scatter"):
+        _expect_one_each(whole, whole_name, size)
+        for rank in range(size) if op.pattern in ("gather", "scatter") else (setting.rank,):
+            _expect_alike(whole[rank], f"{whole_name}[{rank}]", own[0], own_name)
+        counts = [buffer.size for buffer in whole]
+        if op.pattern not in ("gather", "scatter") and any(_squeezed(b) != _squeezed(whole[0]) for b in whole):
+            return {"splits": counts}, counts, ()
+    return even
+
+
+def _exchanging(setting: Setting, op: Op, inputs: Buffers, outputs: Buffers, splits: Splits | None) -> Layout:
+    size = len(setting.ranks)
+    if splits is None:
+        _expect_one_each(inputs, op.reads, size)
+        _expect_one_each(outputs, op.writes, size)
+        sends, expects = [buffer.size for buffer in inputs], [buffer.size for buffer in outputs]
+    else:
+        sends = _split_rows(inputs[0], "input", splits[0], size)
+        expects = _split_rows(outputs[0], "output", splits[1], size)
+    even = splits == (None, None)
+    # With splits and the check on, every rank hears of this rank's disagreement with itself.
+    if sends[setting.rank] != expects[setting.rank] and (even or not setting.check):
+        raise ValueError(
+            f"{op.writes}: expected room for the {sends[setting.rank]} elements that this rank sends itself, "
+            f"got {expects[setting.rank]}"
+        )
+    return {"shape": [_squeezed(inputs[0])]} if even else {"sends": sends, "expects": expects}, sends, expects
+
+
+_LAYOUTS = {
+    **dict.fromkeys(("broadcast", "all_reduce", "reduce"), _in_place),
+    **dict.fromkeys(("all_gather", "gather"), _gathering),
+    **dict.fromkeys(("scatter", "reduce_scatter"), _scattering),
+    "all_to_all": _exchanging,
+}
+
+
+def _split_rows(buffer: Buffer, name: str, sizes: tuple[int, ...] | None, size: int) -> list[int]:
+    rows, row = (buffer.shape[0], math.prod(buffer.shape[1:])) if buffer.shape else (1, 1)
+    if sizes is None:
+        if rows % size:
+            raise ValueError(
+                f"{name}: expected a first axis that divides among {size} ranks, got shape {list(buffer.shape)}"
+            )
+        return [rows // size * row] * size
+    if len(sizes) != size or min(sizes) < 0 or sum(sizes) != rows:
+        raise ValueError(
+            f"{name}_split_sizes: expected {size} sizes, none negative, that add up to the {rows} rows of {name}, "
+            f"got {list(sizes)}"
+        )
+    return [count * row for count in sizes]
+
+
+def _common_dtype(op: Op, inputs: Buffers, outputs: Buffers) -> DType:
+    if not inputs and not outputs:
+        raise ValueError(f"{op.reads}: expected at least one array, got none")
+    first = (inputs or outputs)[0].dtype
+    for name, buffers in ((op.reads, inputs), (op.writes, outputs)):
+        for index, buffer in enumerate(buffers):
+            if buffer.dtype.name != first.name:
+                where = f"{name}[{index}]" if len(buffers) > 1 else name
+                raise ValueError(
+                    f"{where}: expected dtype {first.name}, as the call's other arrays have, got {buffer.dtype.name}"
+                )
+    return first
+
+
+def _squeezed(buffer: Buffer) -> list[int]:
+    return [length for length in buffer.shape if length != 1]
+
+
+def _expect_one_each(buffers: Buffers, name: str, size: int) -> None:
+    if len(buffers) != size:
+        raise ValueError(f"{name}: expected {size} arrays, one for each rank of the group, got {len(buffers)}")
+
+
+def _expect_alike(buffer: Buffer, name: str, model: Buffer, model_name: str) -> None:
+    """A flat array may stand for any shape of its size. Two other shapes would be a silent reinterpretation."""
+    shapes = _squeezed(buffer), _squeezed(model)
+    if buffer.size != model.size or (shapes[0] != shapes[1] and min(map(len, shapes)) > 1):
+        raise ValueError(f"{name}: expected shape {list(model.shape)}, as {model_name} has, got {list(buffer.shape)}")
+
+
+def _recorded_shapes(op: Op, buffers: Buffers) -> list[list[int]]:
+    """As PyTorch records them: equal shares as one stacked shape."""
+    shapes = [list(buffer.shape) for buffer in buffers]
+    stacks = op.listed and op.pattern != "all_to_all" and len(shapes) > 1 and shapes.count(shapes[0]) == len(shapes)
+    return [[len(shapes), *shapes[0]]] if stacks else shapes

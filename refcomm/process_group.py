@@ -1,0 +1,340 @@
+"""The one path of every call: number and record it, check it, move its data, complete it, log its failure."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from refcomm.analysis import agreement
+from refcomm.analysis.finding import Finding
+from refcomm.backends.base import Steps
+from refcomm.buffers.buffer import Buffer
+from refcomm.errors import DistBackendError, DistError
+from refcomm.messages import MessagePlan, Post
+from refcomm.monitor.failure import local_failure, mismatch_error
+from refcomm.monitor.ledger import Ledger
+from refcomm.monitor.tracker import Signature, Ticket
+from refcomm.ops import MONITORED_BARRIER, Op
+from refcomm.planning import Plan, Setting, Splits, plan_collective
+from refcomm.progress import keep_for_ever
+from refcomm.ranks import unfold
+from refcomm.records.layout import ANY_SOURCE, BLOCKED, POLLED, RECV, SEND, UNWATCHED
+from refcomm.transfer import Buffers
+from refcomm.work import Work
+
+if TYPE_CHECKING:
+    from refcomm.runtime import Runtime
+
+_PLANS_KEPT = 1024
+_getframe = sys._getframe
+
+
+class Group:
+    """This rank's side of a group. Its collectives run one at a time, in the order in which they were called."""
+
+    def __init__(self, runtime: Runtime, ledger: Ledger, setting: Setting, backend: str) -> None:
+        self.runtime = runtime
+        self.ledger = ledger
+        self.setting = setting
+        self.backend = backend
+        self.ranks = setting.ranks
+        self.rank = setting.rank
+        self.size = len(setting.ranks)
+        self.group_ranks = {rank: index for index, rank in enumerate(setting.ranks)}
+        self.tracker = runtime.tracker
+        self.lock = runtime.tracker.lock
+        self.progress = runtime.progress
+        self._watchdog = runtime.watchdog
+        self._may_block = runtime.may_block
+        self._post = Post(setting, runtime.tracker)
+        self._plans: dict[object, Any] = {}
+        self._queue: deque[Work] = deque()
+        # Whether a collective is running, either as the head of the queue or on its caller's own stack.
+        self._busy = False
+        self._turn: Work | None = None
+        self.messages: dict[Work, None] = {}
+
+    def collective(
+        self, op: Op, inputs: Buffers, outputs: Buffers, async_op: bool, label: Any,
+        reduce_op: Any = None, root: int | None = None, splits: Splits | None = None,
+    ) -> Work | None:  # fmt: skip
+        """Run a collective on arrays. Their validation is part of the plan, and is done once."""
+        if len(inputs) == 1 == len(outputs):
+            key: object = (op, label, reduce_op, root, splits, inputs[0].key, outputs[0].key)
+        else:
+            key = (op, label, reduce_op, root, splits, len(inputs), *[buffer.key for buffer in (*inputs, *outputs)])
+        try:
+            plan = self._plans[key]
+        except (KeyError, TypeError):
+            plan = None
+        if plan is None:
+            plan = plan_collective(self.setting, op, inputs, outputs, label, reduce_op, root, splits)
+            self.remember(key, plan)
+        return self.run(plan, inputs, outputs, async_op, 3)
+
+    def cached(self, key: object) -> Any:
+        return self._plans.get(key)
+
+    def remember(self, key: object, plan: Any) -> Any:
+        if len(self._plans) >= _PLANS_KEPT:
+            self._plans.clear()
+        self._plans[key] = plan
+        return plan
+
+    def run(self, plan: Plan, inputs: Buffers, outputs: Buffers, async_op: bool, depth: int = 2) -> Work | None:
+        """Run a planned collective. The user's frame is at least `depth` frames up."""
+        if self.ledger.failure is not None or not self._watchdog.threaded:
+            self._admit(plan)
+        try:
+            caller = _getframe(depth)
+        except ValueError:
+            caller = _getframe()
+        with self.lock:
+            ticket = self.tracker.enter(self.ledger, plan, caller, UNWATCHED if async_op else plan.mode)
+            queued = async_op or self._busy
+            if queued:
+                work = Work(self, ticket, self._steps(ticket, plan, inputs, outputs, False), outputs, True)
+                self._queue.append(work)
+                if not self._busy:
+                    self._next_turn()
+            else:
+                self._busy = True
+        if not queued:
+            self._run_here(ticket, self._steps(ticket, plan, inputs, outputs, self._may_block), True)
+            return None
+        if async_op:
+            work._advance()
+            return work
+        work.wait()
+        return None
+
+    def _steps(self, ticket: Ticket, plan: Plan, inputs: Buffers, outputs: Buffers, may_block: bool) -> Steps:
+        move, blocking = plan.move, False
+        if plan.checked:
+            ballot = self.setting.fabric.ballot
+            ballot.cast(plan.fingerprint, plan.balance, may_block)
+            if not ballot.Test():
+                yield ballot
+            blocking = ballot.blocking
+            if not ballot.agreed:
+                yield from self._compare(ticket)
+                move = plan.move_anyway
+        if self.tracker.start(ticket) > self._watchdog.fresh_until and blocking:
+            self._watchdog.catch_up()
+            if self.ledger.failure is not None:
+                raise _Abandoned
+        yield from move(inputs, outputs, blocking)
+
+    def _compare(self, ticket: Ticket) -> Steps:
+        """The fingerprints differ, so every rank shows its call, and all come to the same conclusion."""
+        views = yield from self.setting.fabric.share([ticket.signature.spec, ticket.site.frame])
+        sides = {rank: agreement.Side(*view) for rank, view in zip(self.ranks, views, strict=True)}
+        ledger = self.ledger
+        finding = agreement.compare(sides, self.ranks, ledger.name, ledger.about, ticket.read("collective_seq"))
+        if finding is not None:
+            self.tracker.keep_verdicts([finding.to_stored_json()])
+            raise mismatch_error(finding, self.tracker.folder)
+
+    def message_plan(self, op: Op, buffer: Buffer | None) -> MessagePlan:
+        key = (op, buffer and buffer.key)
+        plan: MessagePlan = self._plans.get(key) or self.remember(key, MessagePlan(self.setting, op, buffer))
+        return plan
+
+    def send(
+        self, plan: MessagePlan, data: Buffer, peer: int, tag: int, async_op: bool, numbered: bool = True
+    ) -> Work | None:
+        """`peer` is a group rank. The members of a batch after the first are not `numbered` again."""
+        if self.ledger.failure is not None or not self._watchdog.threaded:
+            self._admit(plan)
+        ledger, target = self.ledger, self.ranks[peer]
+        with self.lock:
+            ledger.messages += numbered
+            pairing = self.tracker.count_sent(ledger, target, tag)
+            mode = UNWATCHED if async_op else BLOCKED
+            ticket = self.tracker.enter(ledger, plan, _getframe(1), mode, SEND, target, tag, pairing)
+            steps = self._posted(self._post.send, ticket, plan, data, peer, tag, pairing)
+        if async_op:
+            return self._adopt(ticket, steps, (), [])
+        self._run_here(ticket, steps, False)
+        return None
+
+    def receive(
+        self, plan: MessagePlan, target: Callable[[int], Buffer], outputs: Buffers, peer: int | None, tag: int,
+        async_op: bool, numbered: bool = True,
+    ) -> Work | int:  # fmt: skip
+        """Returns the Work, or else the sender's global rank."""
+        if self.ledger.failure is not None or not self._watchdog.threaded:
+            self._admit(plan)
+        source: list[int] = []
+        with self.lock:
+            self.ledger.messages += numbered
+            mode, sender = (UNWATCHED if async_op else BLOCKED, ANY_SOURCE if peer is None else self.ranks[peer])
+            ticket = self.tracker.enter(self.ledger, plan, _getframe(1), mode, RECV, sender, tag)
+            steps = self._posted(self._post.receive, ticket, plan, target, peer, tag, source)
+        if async_op:
+            return self._adopt(ticket, steps, outputs, source)
+        self._run_here(ticket, steps, False)
+        return source[0]
+
+    @staticmethod
+    def _posted(post: Callable[..., Steps], *arguments: object) -> Steps:
+        """An error in posting takes the same path as an error in a later step."""
+        try:
+            return post(*arguments)
+        except Exception as error:
+            return _raising(error)
+
+    def _adopt(self, ticket: Ticket, steps: Steps, outputs: Buffers, source: list[int]) -> Work:
+        work = Work(self, ticket, steps, outputs, False)
+        work._source = source
+        work._advance()
+        if not work._done:
+            self.messages[work] = None
+            self.progress.add(work)
+        return work
+
+    def _run_here(self, ticket: Ticket, steps: Steps, is_collective: bool) -> None:
+        """Run a synchronous call on the caller's stack. It becomes a Work only if it has to wait for long."""
+        request = None
+        try:
+            for request in steps:
+                if not request.Test() and not self.progress.spin(request):
+                    break
+            else:
+                with self.lock:
+                    self.retire(ticket, is_collective, False)
+                return
+        except BaseException as raised:
+            error = self.fail(ticket, raised, (steps, request))
+            with self.lock:
+                self.retire(ticket, is_collective, True)
+            # An interrupt or a lack of memory stays what it is, on the rank where it happened.
+            if error is raised or not (isinstance(raised, _Abandoned) or _is_from_mpi(raised)):
+                self.hand_over(error)
+                raise
+            raise self.hand_over(error) from error.__cause__
+        work = Work(self, ticket, steps, (), is_collective)
+        work._request, work._watched = request, True
+        with self.lock:
+            if is_collective:
+                work._owner, self._turn = threading.get_ident(), work
+                self._queue.appendleft(work)
+            else:
+                self.messages[work] = None
+            self.progress.add(work)
+        work.wait()
+
+    def retire(self, ticket: Ticket, is_collective: bool, failed: bool, work: Work | None = None) -> None:
+        """End a call, and start the collective that was waiting for its turn. Needs the lock."""
+        self.tracker.leave(ticket, failed)
+        if work is not None:
+            self.progress.active.pop(work, None)
+            self.messages.pop(work, None)
+        if is_collective:
+            if work is not None:
+                self._queue.popleft()
+            self._busy, self._turn = False, None
+            if self._queue:
+                self._next_turn()
+
+    def _next_turn(self) -> None:
+        self._busy, self._turn = True, self._queue[0]
+        self.progress.add(self._queue[0])
+
+    def has_turn(self, work: Work) -> bool:
+        return work is self._turn or not work._is_collective
+
+    def oldest_collective(self) -> Work | None:
+        return self._turn
+
+    def pending(self) -> list[Work]:
+        with self.lock:
+            return [*self._queue, *self.messages]
+
+    def poll(self, work: Work) -> None:
+        self.ensure_usable_here()
+        if not self._watchdog.threaded:
+            self.progress.sweep()
+        while work._first()._advance() and not work._done:
+            pass
+        work._watch(POLLED)
+
+    def fail(self, ticket: Ticket, raised: BaseException | None, buffers: object) -> BaseException:
+        """The logged error of a call that raised, or whose group broke if it did not."""
+        ledger, spec = self.ledger, ticket.signature.spec
+        error: BaseException
+        if isinstance(raised, DistError):
+            error = raised
+        else:
+            keep_for_ever((buffers, raised))
+            cause = None if isinstance(raised, _Abandoned) else raised
+            if cause is not None:
+                place = ticket.site.place.decode(errors="replace")
+                message = f"{spec['op']} on {ledger.about} failed on rank {self.tracker.rank} at {place}: {cause!r}"
+                culprits = [] if _is_from_mpi(cause) else [self.tracker.rank]
+                finding = Finding(
+                    "transport" if _is_from_mpi(cause) else "unknown", culprits, message, group=ledger.name
+                )
+                self._watchdog.tell_peers(local_failure(ledger.name, "DistBackendError", finding, self.tracker.folder))
+            if isinstance(ticket.signature, Plan) and ticket.signature.checked:
+                self.setting.fabric.ballot.withdraw()
+            error = self._broken_error(ticket.signature, entered=True)
+            error.__cause__ = cause
+        self.runtime.log_failure(ticket, error)
+        return error
+
+    def hand_over(self, error: BaseException) -> BaseException:
+        """Note that the program is about to get an error, and so may be dealing with it."""
+        self.runtime.note_handed_over(error, broken=self.ledger.failure is not None)
+        return error
+
+    def count_callback(self, change: int) -> None:
+        with self.lock:
+            self._watchdog.callbacks += change
+
+    def ensure_usable_here(self) -> None:
+        if self.runtime.is_forked:
+            raise DistBackendError(FORKED)
+        if not self._watchdog.threaded and threading.get_ident() != self.runtime.thread:
+            raise DistBackendError(
+                "MPI runs without THREAD_MULTIPLE, so only the thread that started refcomm can use it"
+            )
+
+    def _admit(self, signature: Signature) -> None:
+        """Refuse a call on a broken group at once, without numbering it."""
+        self.ensure_usable_here()
+        if not self._watchdog.threaded:
+            self._watchdog.tick_if_due()
+        if self.ledger.failure is not None:
+            error = self._broken_error(signature, entered=False)
+            numbers = {"collective_seq_id": self.ledger.collectives, "p2p_seq_id": self.ledger.messages}
+            self.runtime.log.failure(self.ledger, signature.spec, numbers, error)
+            raise self.hand_over(error)
+
+    def _broken_error(self, signature: Signature, entered: bool) -> DistError:
+        failure, rank = self.ledger.failure, self.tracker.rank
+        assert failure is not None
+        in_barrier = signature.spec["op"] == MONITORED_BARRIER.name and failure.barrier_seq is not None
+        lead = "" if entered else f"{self.ledger.about} is broken: "
+        if rank in unfold(failure.missing) or (not entered and rank in unfold(failure.culprits)):
+            lead = f"rank {rank} (this one) came too late, and {self.ledger.about} is broken: "
+        return failure.to_error(lead, in_barrier)
+
+
+FORKED = "refcomm cannot be used in a forked child process, which shares its parent's MPI state"
+
+
+class _Abandoned(Exception):
+    """The peers gave up on a call before this rank came to it."""
+
+
+def _is_from_mpi(error: BaseException) -> bool:
+    return type(error).__module__.startswith("mpi4py")
+
+
+def _raising(error: Exception) -> Steps:
+    yield from ()
+    raise error

@@ -1,0 +1,165 @@
+"""A run's folder: its name, and reading all of its records."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from refcomm.ranks import name_ranks
+from refcomm.records import layout, processes
+from refcomm.records.model import KILLED, SILENT, Record, Run
+from refcomm.records.reader import UnreadableRecord, read_file
+
+SILENT_AFTER = 2.0
+# Longer than the gap between two flushes to a shared filesystem.
+_REMOTE_SILENT_AFTER = 6.0
+_REMOTE_FLUSH_WAIT = 2.5
+_MAX_CLOCK_SKEW = 3600.0
+
+
+class UnreadableRun(Exception):
+    """The path holds no run that can be read."""
+
+
+def new_run_id(environ: Mapping[str, str] = os.environ) -> str:
+    """A name that no earlier run has, led by the scheduler's job, step and restart."""
+    job = environ.get("SLURM_JOB_ID") or environ.get("PBS_JOBID", "").partition(".")[0]
+    name = "run"
+    if job:
+        step, restart = environ.get("SLURM_STEP_ID"), environ.get("SLURM_RESTART_COUNT")
+        name = f"job-{job}" + (f".{step}" if step else "") + (f"-restart{restart}" if restart else "")
+    return re.sub(r"[^\w.-]", "_", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}")
+
+
+def record_path(folder: Path, rank: int) -> Path:
+    return folder / f"rank-{rank}{layout.SUFFIX}"
+
+
+def find_run(path: Path) -> Path:
+    """`path` itself if it holds records, or else the newest run below it."""
+    if not path.is_dir():
+        raise UnreadableRun(f"{path}: " + ("expected a run's folder" if path.exists() else "no such folder"))
+    if _record_files(path):
+        return path
+    runs = {child: files for child in _children(path) if child.is_dir() and (files := _record_files(child))}
+    if not runs:
+        raise UnreadableRun(f"{path}: no records (*{layout.SUFFIX}) in it or in its subfolders")
+    return max(runs, key=lambda child: _start_time(runs[child]))
+
+
+def load_run(folder: Path, progress: Callable[[int, int], None] | None = None) -> Run:
+    """Read every record in a folder, and work out which ranks were still alive at its end."""
+    files = _record_files(folder)
+    read: list[tuple[Path, Record]] = []
+    skipped: dict[str, list[str]] = defaultdict(list)
+    for done, path in enumerate(files, 1):
+        try:
+            read.append((path, read_file(path)))
+        except UnreadableRecord as error:
+            skipped[str(error)].append(path.name)
+        if progress:
+            progress(done, len(files))
+    if not read:
+        raise UnreadableRun(f"{folder}: no readable record; " + "; ".join(_skip_notes(skipped)))
+
+    def run_of(record: Record) -> tuple[str, int]:
+        return str(record.identity.get("run_id")), record.identity["world_size"]
+
+    ours = Counter(run_of(record) for _, record in read).most_common(1)[0][0]
+    run = Run(ours[1], {})
+    paths = {}
+    # Of two copies of one rank's record, the later one counts.
+    for path, record in sorted(read, key=lambda item: (item[1].partial, -item[1].heartbeat)):
+        if run_of(record) != ours:
+            skipped["belongs to another run"].append(path.name)
+        elif record.rank in run.records:
+            skipped["a second copy of a rank's record"].append(path.name)
+        else:
+            run.records[record.rank], paths[record.rank] = record, path
+    run.records = dict(sorted(run.records.items()))
+    run.notes = _skip_notes(skipped) + _damage_notes(run)
+    _judge_presence(run, paths)
+    return run
+
+
+def _children(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except OSError:
+        return []
+
+
+def _record_files(folder: Path) -> list[Path]:
+    return [path for path in _children(folder) if path.suffix == layout.SUFFIX and path.is_file()]
+
+
+def _start_time(files: list[Path]) -> int:
+    # A copy of the folder has new modification times, so ask the record first.
+    try:
+        return int(read_file(files[0]).identity["start_time"])
+    except (UnreadableRecord, KeyError):
+        return files[0].stat().st_mtime_ns
+
+
+def _skip_notes(skipped: dict[str, list[str]]) -> list[str]:
+    return [
+        f"skipped {names[0]}{f' and {len(names) - 1} more' if len(names) > 1 else ''}: {why}"
+        for why, names in skipped.items()
+    ]
+
+
+def _damage_notes(run: Run) -> list[str]:
+    damaged = defaultdict(list)
+    for rank, record in run.records.items():
+        for what in record.damage:
+            damaged[what].append(rank)
+    lacking = [rank for rank in range(run.world_size) if rank not in run.records]
+    notes = [f"no record of {name_ranks(lacking)}"] if lacking else []
+    return notes + [f"{name_ranks(ranks)}: {what}" for what, ranks in damaged.items()]
+
+
+def _judge_presence(run: Run, paths: dict[int, Path]) -> None:
+    records = [record for record in run.records.values() if not record.has_exited]
+    states = {record.rank: processes.process_state(record.identity) for record in records}
+    elsewhere = [record for record in records if states[record.rank] is None and not record.ending]
+    run.over = not (
+        any(state in (processes.RUNNING, processes.STOPPED) for state in states.values())
+        or _still_beats(elsewhere, paths)
+    )
+    newest = max(record.heartbeat for record in run.records.values())
+    terminated = sum(record.ending.get("how") == "terminated" for record in records)
+    limit = SILENT_AFTER if len({record.identity.get("host") for record in records}) == 1 else _REMOTE_SILENT_AFTER
+    for record in records:
+        how = record.ending.get("how")
+        if how == "crashed" or (not run.over and states[record.rank] == processes.GONE):
+            record.presence = KILLED
+        elif (newest - record.heartbeat) / 1e9 > limit or states[record.rank] == processes.STOPPED:
+            record.presence = SILENT
+    # A launcher sends SIGTERM to the survivors of a death, so the rank without that mark died first. It may
+    # also follow up with SIGKILL before a survivor has run, so this holds only if it singles one rank out.
+    unmarked = [record for record in records if not record.ending]
+    explained = any(record.presence == KILLED for record in records)
+    if run.over and terminated and len(unmarked) == 1 and unmarked[0].presence != SILENT and not explained:
+        unmarked[0].presence = KILLED
+
+
+def _still_beats(records: list[Record], paths: dict[int, Path]) -> bool:
+    """Whether a rank on another host is alive. Its clock may be off, so watch its heartbeat move."""
+    if not records:
+        return False
+    record = max(records, key=lambda record: record.heartbeat)
+    if time.time() - (record.identity.get("start_time", 0) + record.heartbeat) / 1e9 > _MAX_CLOCK_SKEW:
+        return False
+    deadline = time.monotonic() + _REMOTE_FLUSH_WAIT
+    while time.monotonic() < deadline:
+        try:
+            if read_file(paths[record.rank]).heartbeat != record.heartbeat:
+                return True
+        except UnreadableRecord:
+            return False
+        time.sleep(0.1)
+    return False

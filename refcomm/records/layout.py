@@ -1,0 +1,92 @@
+"""The bytes of a record file, shared by the writer and the reader. docs/records.md describes them."""
+
+from __future__ import annotations
+
+import json
+import struct
+import zlib
+from typing import Any
+
+import numpy as np
+
+MAGIC = b"REFCOMM\0"
+# A new key bumps the minor number; a changed or dropped one bumps the major.
+VERSION = (1, 0)
+SUFFIX = ".rec"
+
+PREAMBLE = struct.Struct("<8sII")
+HEARTBEAT_WORD = 2
+COUNTERS_USED_WORD = 3
+IDENTITY_AT = 64
+HEADER_BYTES = 4096
+# The end of the header, where counts go that found no room in the table. Nobody reads it.
+SPARE_ROW = HEADER_BYTES // 8 - 8
+
+# Every JSON document is framed by a stamp, its length and its checksum, so a torn one is told from a whole one.
+FRAME = struct.Struct("<qII")
+
+# pg_id, peer, tag, sent, received. A group's own row has peer COLLECTIVES, and counts them under `sent`.
+COUNTER_WORDS = 5
+SENT_WORD, RECEIVED_WORD = 3, 4
+COLLECTIVES = -1
+OTHER_TAGS = -1
+ANY_SOURCE = -1
+
+COLLECTIVE, SEND, RECV = range(3)
+# How the program waits for a call: not at all, without a limit, with a timeout of its own, or by asking.
+UNWATCHED, BLOCKED, BOUNDED, POLLED = range(4)
+
+# `serial` is written first and `seal` last: they differ in an entry that was cut short.
+ENTRY = np.dtype(
+    [
+        *((name, "<i8") for name in ("serial", "created", "started", "ended", "waited")),
+        *((name, "<i8") for name in ("collective_seq", "p2p_seq", "op_id", "pairing", "fingerprint")),
+        *((name, "<i8") for name in ("spec", "site")),
+        *((name, "<i4") for name in ("peer", "tag", "pg_id")),
+        *((name, "u1") for name in ("kind", "mode", "failed", "spare")),
+        ("seal", "<i8"),
+    ]
+)
+NEW_ENTRY = struct.Struct("<qq24xqqqqqqqiiiBB2xq")
+ENTRY_WORDS = ENTRY.itemsize // 8
+SERIAL_WORD, CREATED_WORD, STARTED_WORD, ENDED_WORD, WAITED_WORD = range(5)
+PAIRING_WORD, SPEC_WORD, SITE_WORD, KIND_WORD = 8, 10, 11, 13
+PEER_BYTE, MODE_BYTE, FAILED_BYTE = 96, 109, 110
+
+Sections = dict[str, tuple[int, int]]
+
+
+def plan_sections(capacity: int, world_size: int) -> Sections:
+    """The offset and size of each section, the most needed first, so that a truncated file says the most."""
+    sizes = {
+        "state": 2 * 32_768,
+        "groups": 2 * 131_072,
+        "counters": (8192 + world_size) * COUNTER_WORDS * 8,
+        "entries": capacity * ENTRY.itemsize,
+        "texts": max(capacity * 512, 262_144),
+    }
+    sections, offset = {}, HEADER_BYTES
+    for name, size in sizes.items():
+        sections[name] = (offset, size)
+        offset += size
+    return sections
+
+
+def encode(document: object) -> bytes:
+    return json.dumps(document, separators=(",", ":")).encode()
+
+
+def frame(stamp: int, body: bytes) -> bytes:
+    return FRAME.pack(stamp, len(body), zlib.crc32(body)) + body
+
+
+def unframe(head: bytes, body: bytes) -> Any:
+    """The document in a frame, or None if it is torn."""
+    _, length, checksum = FRAME.unpack(head)
+    if not length or len(body) != length or zlib.crc32(body) != checksum:
+        return None
+    return json.loads(body)
+
+
+def kind_and_mode(word: int) -> tuple[int, int]:
+    return word >> 32 & 0xFF, word >> 40 & 0xFF

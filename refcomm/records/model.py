@@ -1,0 +1,163 @@
+"""A record as the analysis sees it, whether it came from a file or from a live peer."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from refcomm.ranks import fold, unfold
+from refcomm.records import layout
+
+Json = dict[str, Any]
+
+# Whether a rank kept up with the others to the end of the record, fell silent, or died before them.
+ALIVE, SILENT, KILLED = "alive", "silent", "killed"
+
+
+def place(frame: Json | None) -> str:
+    """A frame as "train.py:88"."""
+    return f"{os.path.basename(frame['filename'])}:{frame['line']}" if frame else "an unknown line"
+
+
+@dataclass(slots=True)
+class Call:
+    """One entry. Times are nanoseconds since the run's start, so that they compare across hosts."""
+
+    id: int
+    group: str
+    kind: int
+    mode: int
+    state: str
+    collective_seq: int
+    p2p_seq: int
+    op_id: int
+    peer: int
+    tag: int
+    # For a message, its number among those with the same sender, receiver and tag; 0 if not known.
+    pairing: int
+    created: int
+    started: int | None
+    ended: int | None
+    waited: int
+    spec: Json
+    site: Json
+
+    @property
+    def op(self) -> str:
+        return str(self.spec.get("op") or ("collective", "send", "recv")[self.kind])
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in ("scheduled", "started")
+
+    @property
+    def blocks(self) -> bool:
+        return self.mode in (layout.BLOCKED, layout.BOUNDED)
+
+
+@dataclass(slots=True)
+class Group:
+    name: str
+    desc: str
+    pg_id: int
+    ranks: tuple[int, ...]
+    timeout: float
+    closed: bool = False
+    collectives: int = 0
+
+
+@dataclass
+class Record:
+    """What one rank did. `state` holds what changes rarely: its ending, its stack, verdicts."""
+
+    identity: Json
+    state: Json = field(default_factory=dict)
+    heartbeat: int = 0
+    calls_made: int = 0
+    groups: dict[str, Group] = field(default_factory=dict)
+    # (group, peer) -> tag -> (sent, received)
+    channels: dict[tuple[str, int], dict[int, tuple[int, int]]] = field(default_factory=dict)
+    # The open calls and the last few, oldest first.
+    calls: list[Call] = field(default_factory=list)
+    presence: str = ALIVE
+    # What was unreadable. A record with `partial` set lacks counters or entries, and proves nothing.
+    damage: list[str] = field(default_factory=list)
+    partial: bool = False
+    # The whole ring, oldest first, and the means to decode one row. A live peer sends neither.
+    entries: NDArray[np.void] = field(default_factory=lambda: np.empty(0, layout.ENTRY))
+    decode: Callable[[np.void], Call] | None = None
+
+    @property
+    def rank(self) -> int:
+        return int(self.identity["rank"])
+
+    @property
+    def ending(self) -> Json:
+        return self.state.get("ending") or {}
+
+    @property
+    def has_exited(self) -> bool:
+        return self.ending.get("how") in ("finished", "raised")
+
+    def age(self, call: Call) -> float:
+        """Seconds for which a call had been waited for when the rank last gave a sign of life."""
+        return max(0, self.heartbeat - call.waited) / 1e9
+
+    def find_collective(self, group: str, seq: int) -> Call | None:
+        for call in self.calls:
+            if call.kind == layout.COLLECTIVE and call.collective_seq == seq and call.group == group:
+                return call
+        if self.decode is None or group not in self.groups:
+            return None
+        rows = self.collective_rows(group)
+        rows = rows[rows["collective_seq"] == seq]
+        return self.decode(rows[0]) if len(rows) else None
+
+    def collective_rows(self, group: str) -> NDArray[np.void]:
+        entries = self.entries
+        return entries.compress((entries["kind"] == layout.COLLECTIVE) & (entries["pg_id"] == self.groups[group].pg_id))
+
+    def to_json(self) -> Json:
+        return {
+            "identity": self.identity,
+            "state": self.state,
+            "heartbeat": self.heartbeat,
+            "calls_made": self.calls_made,
+            "partial": self.partial,
+            "groups": [
+                [g.name, g.desc, g.pg_id, fold(g.ranks), g.timeout, g.closed, g.collectives]
+                for g in self.groups.values()
+            ],
+            "channels": [[*key, list(tags.items())] for key, tags in self.channels.items()],
+            "calls": [[getattr(call, item.name) for item in fields(Call)] for call in self.calls],
+        }
+
+    @classmethod
+    def from_json(cls, data: Json) -> Record:
+        decoded: Json = {
+            "groups": {row[0]: Group(*row[:3], unfold(row[3]), *row[4:]) for row in data["groups"]},  # type: ignore[call-arg]
+            "channels": {
+                (group, peer): {tag: tuple(counts) for tag, counts in tags} for group, peer, tags in data["channels"]
+            },
+            "calls": [Call(*row) for row in data["calls"]],
+        }
+        return cls(**(data | decoded))
+
+
+@dataclass
+class Run:
+    """The records of one run. A rank whose record is lacking is absent from `records`."""
+
+    world_size: int
+    records: dict[int, Record]
+    # Whether the job has ended, so that no wait in it can still be served.
+    over: bool = False
+    # Ranks that were asked and did not answer.
+    silent: set[int] = field(default_factory=set)
+    # What could not be read or known.
+    notes: list[str] = field(default_factory=list)

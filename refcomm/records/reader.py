@@ -1,0 +1,192 @@
+"""Decodes a record from a file or from a rank's own mapping, trusting none of its bytes."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from refcomm.ranks import MAX_WORLD_SIZE, unfold
+from refcomm.records import layout
+from refcomm.records.model import Call, Group, Json, Record
+
+Source = Callable[[int, int], bytes]
+
+_RECENT_CALLS = 4
+_MAX_SECTION_BYTES = 1 << 30
+_MAX_TAIL_BYTES = 65_536
+_TAIL_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+
+
+class UnreadableRecord(Exception):
+    """The bytes are not a record that this version can read."""
+
+
+def read_file(path: Path) -> Record:
+    """Read a record. The texts of old entries are fetched when asked for, which keeps large runs small."""
+
+    def fetch_later(offset: int, size: int) -> bytes:
+        try:
+            with path.open("rb", buffering=0) as file:
+                return os.pread(file.fileno(), size, offset)
+        except OSError:
+            return b""
+
+    try:
+        with path.open("rb", buffering=0) as file:
+            reader = Reader(lambda offset, size: os.pread(file.fileno(), size, offset))
+            record = reader.record()
+    except OSError as error:
+        raise UnreadableRecord(error.strerror or str(error)) from error
+    except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
+        raise UnreadableRecord(f"malformed contents: {error!r}") from error
+    reader.fetch = fetch_later
+    return record
+
+
+class Reader:
+    def __init__(self, fetch: Source) -> None:
+        self.fetch = fetch
+        header = fetch(0, layout.IDENTITY_AT)
+        if not header.startswith(layout.MAGIC):
+            raise UnreadableRecord("not a refcomm record" if header else "the file is empty")
+        if len(header) < layout.IDENTITY_AT:
+            raise UnreadableRecord("the header is cut short")
+        _, major, minor = layout.PREAMBLE.unpack_from(header)
+        if major != layout.VERSION[0]:
+            raise UnreadableRecord(
+                f"format version {major}.{minor}, and this refcomm reads {layout.VERSION[0]}.x; upgrade refcomm"
+            )
+        identity = self._document(layout.IDENTITY_AT, layout.HEADER_BYTES)[1]
+        if identity is None:
+            raise UnreadableRecord("the header is damaged or cut short")
+        self._sections: layout.Sections = identity.pop("sections")
+        self._identity: Json = identity
+        self._epoch = int(identity["epoch"])
+        if not 0 <= identity["rank"] < identity["world_size"] <= MAX_WORLD_SIZE or not all(
+            offset >= 0 and 0 < size <= _MAX_SECTION_BYTES for offset, size in self._sections.values()
+        ):
+            raise UnreadableRecord("the header's sizes are out of range")
+        self._names: dict[int, str] = {}
+        self._texts: dict[int, Json] = {}
+
+    def record(self, entries: bytes | None = None) -> Record:
+        """`entries` stands in for the ring, where the caller has picked out the few that matter."""
+        words = np.frombuffer(self.fetch(0, layout.IDENTITY_AT), "<i8").tolist()
+        record = Record(self._identity, self._note("state") or {}, decode=self.decode)
+        record.heartbeat = max(0, words[layout.HEARTBEAT_WORD] - self._epoch)
+        self._read_groups(record)
+        self._read_counters(record, words[layout.COUNTERS_USED_WORD])
+        self._read_entries(record, entries)
+        self._read_tail(record)
+        return record
+
+    def decode(self, row: np.void) -> Call:
+        (serial, created, started, ended, waited, collective_seq, p2p_seq, op_id, pairing, _, spec, site, peer,
+         tag, pg_id, kind, mode, failed, _, _) = row.item()  # fmt: skip
+        state = ("failed" if failed else "completed") if ended else ("started" if started else "scheduled")
+        return Call(
+            id=serial - 1,
+            group=self._names.get(pg_id, f"?{pg_id}"),
+            kind=kind,
+            mode=mode,
+            state=state,
+            collective_seq=collective_seq,
+            p2p_seq=p2p_seq,
+            op_id=op_id,
+            peer=peer,
+            tag=tag,
+            pairing=0 if kind == layout.COLLECTIVE else pairing,
+            created=created - self._epoch,
+            started=started - self._epoch if started else None,
+            ended=ended - self._epoch if ended else None,
+            waited=(waited or created) - self._epoch,
+            spec=self._text(spec),
+            site=self._text(site),
+        )
+
+    def _document(self, offset: int, limit: int) -> tuple[int, Any]:
+        head = self.fetch(offset, layout.FRAME.size)
+        if len(head) < layout.FRAME.size:
+            return -1, None
+        stamp, length, _ = layout.FRAME.unpack(head)
+        return stamp, layout.unframe(head, self.fetch(offset + len(head), min(length, limit)))
+
+    def _note(self, section: str) -> Any:
+        offset, size = self._sections[section]
+        copies = [self._document(start, size // 2) for start in (offset, offset + size // 2)]
+        whole = [copy for copy in copies if copy[1] is not None]
+        return max(whole, key=lambda copy: copy[0])[1] if whole else None
+
+    def _text(self, position: int) -> Json:
+        if position not in self._texts:
+            offset, size = self._sections["texts"]
+            stamp, text = self._document(offset + position % size, size)
+            self._texts[position] = text if stamp == position and isinstance(text, dict) else {}
+        return self._texts[position]
+
+    def _read_groups(self, record: Record) -> None:
+        table = self._note("groups")
+        if table is None or table["incomplete"]:
+            _lacks(record, "its groups or counters are incomplete")
+        for item in table["groups"] if table else ():
+            ranks = unfold(item["ranks"])
+            group = Group(item["name"], item["desc"], item["pg_id"], ranks, item["timeout"], item["closed"])
+            record.groups[group.name] = group
+            self._names[group.pg_id] = group.name
+
+    def _read_counters(self, record: Record, used: int) -> None:
+        offset, size = self._sections["counters"]
+        width = 8 * layout.COUNTER_WORDS
+        data = self.fetch(offset, min(max(used, 0) * width, size))
+        if len(data) != used * width:
+            _lacks(record, "its counters are cut short")
+        rows = np.frombuffer(data, "<i8", len(data) // width * layout.COUNTER_WORDS)
+        for pg_id, peer, tag, sent, received in rows.reshape(-1, layout.COUNTER_WORDS).tolist():
+            name = self._names.get(pg_id)
+            if name is not None and peer == layout.COLLECTIVES:
+                record.groups[name].collectives = sent
+            elif name is not None and 0 <= peer < self._identity["world_size"]:
+                record.channels.setdefault((name, peer), {})[tag] = (sent, received)
+
+    def _read_entries(self, record: Record, data: bytes | None) -> None:
+        if data is None:
+            offset, size = self._sections["entries"]
+            data = self.fetch(offset, size)
+            if len(data) < size:
+                _lacks(record, "its calls are cut short")
+        rows = np.frombuffer(data, layout.ENTRY, len(data) // layout.ENTRY.itemsize)
+        whole = (rows["serial"] == rows["seal"]) & (rows["serial"] > 0) & (rows["kind"] <= layout.RECV)
+        whole &= (rows["peer"] >= layout.ANY_SOURCE) & (rows["peer"] < self._identity["world_size"])
+        torn = np.count_nonzero(~whole & ((rows["serial"] != 0) | (rows["seal"] != 0)))
+        if torn:
+            record.damage.append(f"{torn} half-written {'entry was' if torn == 1 else 'entries were'} left out")
+        kept = np.flatnonzero(whole)
+        record.entries = entries = rows.take(kept[np.argsort(rows["serial"][kept], kind="stable")])
+        if not len(entries):
+            return
+        record.calls_made = int(entries["serial"][-1])
+        wanted = entries["ended"] == 0
+        wanted[-_RECENT_CALLS:] = True
+        record.calls = [self.decode(entries[index]) for index in np.flatnonzero(wanted)]
+        record.heartbeat = max(record.heartbeat, record.calls[-1].ended or record.calls[-1].created)
+
+    def _read_tail(self, record: Record) -> None:
+        """Take in what faulthandler appended when the rank crashed or got SIGTERM."""
+        tail = self.fetch(max(map(sum, self._sections.values())), _MAX_TAIL_BYTES).decode(errors="replace")
+        crash = re.search(r"Fatal Python error: (.*)", tail)
+        if record.ending or not (crash or "most recent call first" in tail):
+            return
+        record.state["ending"] = {"how": "crashed", "error": crash[1]} if crash else {"how": "terminated"}
+        frames = _TAIL_FRAME.findall(tail[crash.start() if crash else 0 :])
+        if frames:
+            record.state["stack"] = [{"filename": f, "line": int(n), "name": name} for f, n, name in frames]
+
+
+def _lacks(record: Record, what: str) -> None:
+    record.damage.append(what)
+    record.partial = True

@@ -1,0 +1,137 @@
+"""One rank's record file, mapped into memory so that it survives SIGKILL and costs no system call."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from refcomm.records import layout
+
+_LOCAL_FILESYSTEMS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "ramfs", "overlay"}
+
+
+class RecordWriter:
+    """Owns the mapping. If the file cannot be made, `problem` says why and the record lives in memory."""
+
+    def __init__(self, path: Path | None, identity: dict[str, Any], capacity: int) -> None:
+        self.path = path
+        self.capacity = capacity
+        self.sections = layout.plan_sections(capacity, identity["world_size"])
+        self.problem: str | None = None
+        self.descriptor: int | None = None
+        self.memory = self._map(sum(self.sections["texts"]))
+        self.octets = memoryview(self.memory)
+        self.words = self.octets.cast("q")
+
+        self._note_lock = threading.RLock()
+        self._stamps = {"state": 0, "groups": 0}
+        self._free_counters: list[int] = []
+        self.counters_left = self.sections["counters"][1] // (8 * layout.COUNTER_WORDS)
+        # Positions in the text ring only ever grow. One that is below the floor is due to be overwritten.
+        self._text_end = 0
+        self.text_floor = 0
+        self.text_limit = self.sections["texts"][1] // 8
+
+        header = layout.frame(0, layout.encode({**identity, "sections": self.sections}))
+        self.memory[layout.IDENTITY_AT : layout.IDENTITY_AT + len(header)] = header
+        layout.PREAMBLE.pack_into(self.memory, 0, layout.MAGIC, *layout.VERSION)
+
+    def _map(self, size: int) -> mmap.mmap:
+        if self.path is None:
+            return mmap.mmap(-1, size)
+        try:
+            self.descriptor = _create(self.path)
+            # Reserving the blocks now turns a full disk into an error here, not a SIGBUS later.
+            os.posix_fallocate(self.descriptor, 0, size)
+            # faulthandler adds a dying rank's stack after the mapped part.
+            os.lseek(self.descriptor, size, os.SEEK_SET)
+            return mmap.mmap(self.descriptor, size)
+        except OSError as error:
+            self.problem = f"cannot write records to {self.path.parent} ({error.strerror})"
+            if self.descriptor is not None:
+                self.close()
+                with contextlib.suppress(OSError):
+                    self.path.unlink()
+            self.path = None
+            return mmap.mmap(-1, size)
+
+    def note(self, section: str, document: object) -> bool:
+        """Replace a section's document, unless it is too large. The older copy stays until this one is whole."""
+        offset, size = self.sections[section]
+        body = layout.encode(document)
+        if layout.FRAME.size + len(body) > size // 2:
+            return False
+        with self._note_lock:
+            self._stamps[section] = stamp = self._stamps[section] + 1
+            offset += stamp % 2 * (size // 2)
+            self.memory[offset : offset + layout.FRAME.size + len(body)] = layout.frame(stamp, body)
+        return True
+
+    def add_text(self, body: bytes) -> int:
+        """Append a document to the text ring, and return its position."""
+        offset, size = self.sections["texts"]
+        length = layout.FRAME.size + len(body)
+        position = self._text_end
+        if position % size + length > size:
+            position += size - position % size
+        offset += position % size
+        self.memory[offset : offset + length] = layout.frame(position, body)
+        self._text_end = position + length
+        self.text_floor = max(0, self._text_end - size // 2)
+        return position
+
+    def add_counter(self, pg_id: int, peer: int, tag: int) -> int:
+        """Start a row of counters at zero, and return the index of its first word. Needs `counters_left`."""
+        self.counters_left -= 1
+        used = self.words[layout.COUNTERS_USED_WORD]
+        fresh = self.sections["counters"][0] // 8 + used * layout.COUNTER_WORDS
+        row = self._free_counters.pop() if self._free_counters else fresh
+        for index, value in reversed(list(enumerate((pg_id, peer, tag, 0, 0)))):
+            self.words[row + index] = value
+        self.words[layout.COUNTERS_USED_WORD] = used + (row == fresh)
+        return row
+
+    def drop_counters(self, rows: Iterable[int]) -> None:
+        for row in rows:
+            self.words[row] = -1
+            self._free_counters.append(row)
+            self.counters_left += 1
+
+    def is_remote(self) -> bool:
+        """Whether other hosts see the file's pages only after `flush`."""
+        if self.path is None:
+            return False
+        try:
+            mounts = [line.split() for line in Path("/proc/self/mounts").read_text().splitlines()]
+        except OSError:
+            return True
+        folder = self.path.parent.resolve()
+        above = [mount for mount in reversed(mounts) if folder.is_relative_to(mount[1])]
+        return not above or max(above, key=lambda mount: len(mount[1]))[2] not in _LOCAL_FILESYSTEMS
+
+    def flush(self) -> None:
+        # fsync covers mapped pages too, and unlike mmap.flush it releases the GIL.
+        if self.descriptor is not None:
+            with contextlib.suppress(OSError):
+                os.fsync(self.descriptor)
+
+    def close(self) -> None:
+        """Close the file. The mapping stays valid for as long as anything refers to it."""
+        descriptor, self.descriptor = self.descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+def _create(path: Path) -> int:
+    flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
+    for _ in range(3):
+        # Another job that ends cleanly removes the folder above when it finds it empty.
+        with contextlib.suppress(FileNotFoundError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            return os.open(path, flags, 0o666)
+    return os.open(path, flags, 0o666)

@@ -1,0 +1,222 @@
+"""One rank's part in one run, from `init_process_group` until every rank has left."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from refcomm import ops
+from refcomm.analysis import agreement
+from refcomm.backends.base import Steps
+from refcomm.backends.fabric import Fabric, carve, meet, weave
+from refcomm.backends.mailbox import Mailbox
+from refcomm.config import Settings, backends_by_device
+from refcomm.errors import DistError
+from refcomm.launch import Launch
+from refcomm.monitor.log import Log, log_path, say
+from refcomm.monitor.tracker import Ticket, Tracker
+from refcomm.monitor.watchdog import Watchdog
+from refcomm.planning import Plan, Setting
+from refcomm.process_group import Group
+from refcomm.progress import Progress, keep_for_ever
+from refcomm.ranks import fold, name_ranks, unfold
+from refcomm.records.folder import record_path
+from refcomm.records.model import Json
+from refcomm.transfer import Buffers
+
+_TAG_PAIRS = 16_383
+
+
+class Runtime:
+    def __init__(self, launch: Launch, settings: Settings) -> None:
+        identity = launch.identity
+        self.settings = settings
+        self.rank: int = identity["rank"]
+        self.hosts = launch.hosts
+        self.local_rank = launch.hosts[: self.rank].count(launch.hosts[self.rank])
+        self.thread = threading.get_ident()
+        self.is_forked = False
+        # A blocking call spins in some libraries, which starves the very ranks it waits for on a crowded host.
+        # And without a watchdog thread, nothing could end a stall inside one.
+        self.may_block = launch.threaded and not launch.crowded
+        self._nursery = launch.nursery
+        self._groups_named = 0
+        self._local_groups: Counter[tuple[int, ...]] = Counter()
+        self._unseen_error: BaseException | None = None
+        self._logged_early: Ticket | None = None
+
+        self.tracker = Tracker(
+            record_path(settings.directory / identity["run_id"], self.rank), identity, settings.buffer_size
+        )
+        self.log = Log(self.tracker)
+        self.watchdog = Watchdog(Mailbox(launch.post), self.tracker, self.log, settings, launch.threaded)
+        self.watchdog.log_stuck = lambda ticket, failure: self._log_early(ticket, failure.to_error())
+        self.watchdog.on_closed = self._close
+        poke = launch.nursery.Iprobe if launch.threaded else self.watchdog.tick_if_due
+        self.progress = Progress(poke, launch.threaded, launch.crowded)
+        self.groups: dict[Group, None] = {}
+        ledger = self.tracker.open_group("0", "default_pg", range(len(launch.hosts)), settings.timeout)
+        self.world = Group(self, ledger, self._setting(launch.fabric, ledger.ranks), settings.backend)
+        self.groups[self.world] = None
+        self._warn_of_losses(launch)
+        self.watchdog.start()
+
+    def _warn_of_losses(self, launch: Launch) -> None:
+        """What concerns many ranks is said by the first of them."""
+        losses = launch.share([self.tracker.writer.problem, launch.threaded])
+        unrecorded = [rank for rank, (problem, _) in enumerate(losses) if problem]
+        unthreaded = [rank for rank, (_, threaded) in enumerate(losses) if not threaded]
+        if unrecorded[:1] == [self.rank]:
+            say(
+                f"warning: {name_ranks(unrecorded)} {self.tracker.writer.problem}. The job goes on, but "
+                "`refcomm analyze` will have nothing to read. Set REFCOMM_DIR to a folder with room."
+            )
+        if unthreaded[:1] == [self.rank]:
+            say(
+                "warning: MPI runs without THREAD_MULTIPLE, so async calls advance and ranks answer questions only "
+                "while they are inside refcomm, and only one thread may call it. Checks, timeouts and records all work."
+            )
+
+    def _setting(self, fabric: Fabric, ranks: Sequence[int]) -> Setting:
+        limit = self.tracker.writer.text_limit
+        return Setting(fabric, ranks, ranks.index(self.rank), self.settings.check, self._on_one_host(ranks), limit)
+
+    def _on_one_host(self, ranks: Sequence[int]) -> bool:
+        return self.settings.topology == "auto" and len({self.hosts[rank] for rank in ranks}) == 1
+
+    def new_group(self, ranks: tuple[int, ...], timeout: float, backend: str, desc: str, local: bool) -> Group | None:
+        """None for a rank that is not a member. With `local`, only the members take part."""
+        backends = backends_by_device(backend)
+        spec: Json = {"ranks": fold(ranks), "group_backend": ",".join(map(":".join, backends.items()))}
+        made: list[tuple[str, Fabric]] = []
+
+        def build(name: str, tag: int) -> Steps:
+            fabric = yield from weave(carve(self._nursery, ranks, tag), backends, self._on_one_host(ranks))
+            made.append((name, fabric))
+
+        if not local:
+
+            def after_the_check(inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
+                # The world's collectives run in one order everywhere, so all ranks count alike.
+                self._groups_named += 1
+                if self.rank in ranks:
+                    yield from build(str(self._groups_named), 0)
+
+            self.world.run(Plan(self.world.setting, ops.NEW_GROUP, spec, after_the_check), (), (), False)
+            if not made:
+                return None
+            ledger = self.tracker.open_group(made[0][0], desc, ranks, timeout)
+        elif self.rank not in ranks:
+            return None
+        else:
+            with self.tracker.lock:
+                self._local_groups[ranks] += 1
+                digest = agreement.digest(spec, self._local_groups[ranks])
+            ledger = self.tracker.open_group(f"{digest:016x}"[-10:], desc, ranks, timeout)
+            tag = 1 + 2 * (digest % _TAG_PAIRS)
+
+            def after_meeting(inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
+                yield from meet(self._nursery, ranks, tag)
+                yield from build(ledger.name, tag + 1)
+
+            # The creation is the new group's call number 0. It has no fabric yet, and uses none of the world's.
+            ledger.collectives = ledger.operations = -1
+            setting = self._setting(self.world.setting.fabric, ranks)
+            plan = Plan(setting, ops.NEW_GROUP, spec, after_meeting)
+            plan.checked = False
+            Group(self, ledger, setting, backend).run(plan, (), (), False)
+        group = Group(self, ledger, self._setting(made[0][1], ranks), backend)
+        self.groups[group] = None
+        return group
+
+    def destroy_group(self, group: Group) -> None:
+        self._drain(group)
+        self.tracker.close_group(group.ledger)
+        # A receive may still be served, and a broken group has requests that can never be finished.
+        if not group.pending() and group.ledger.failure is None:
+            del self.groups[group]
+            group.setting.fabric.close()
+
+    def _drain(self, group: Group) -> None:
+        """Wait for what peers count on: collectives and sends. Their errors have been logged."""
+        for work in group.pending():
+            if work._ticket.signature.spec["op"] != ops.RECV.name:
+                work._await(math.inf)
+
+    def log_failure(self, ticket: Ticket, error: BaseException) -> None:
+        self._unseen_error = self._unseen_error or error
+        if ticket is not self._logged_early:
+            numbers = {"collective_seq_id": ticket.read("collective_seq"), "p2p_seq_id": ticket.read("p2p_seq")}
+            self.log.failure(ticket.ledger, ticket.signature.spec, numbers | {"op_id": ticket.read("op_id")}, error)
+
+    def _log_early(self, ticket: Ticket, error: DistError) -> None:
+        self.log_failure(ticket, error)
+        self._logged_early = ticket
+
+    def note_handed_over(self, error: BaseException, broken: bool) -> None:
+        if error is self._unseen_error:
+            self._unseen_error = None
+        self.watchdog.error_at = math.inf if broken else max(self.watchdog.error_at, self.tracker.calls)
+
+    def finish(self, by: str, drain: bool) -> None:
+        """This rank will make no more calls. It goes on answering for itself until `close`."""
+        if self.has_ended:
+            return
+        for group in list(self.groups) if drain else ():
+            self._drain(group)
+        self.log.status()
+        self.tracker.note(ending={"how": "finished", "by": by})
+        error = self._unseen_error
+        words = f"warning: a call failed, and nobody waited for it: {type(error).__name__}: {error}"
+        self.watchdog.leave((getattr(error, "_incident", None) or words, words) if error else None)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.tracker.state.get("ending", {}).get("how") in ("finished", "raised")
+
+    def left_too_early(self) -> bool:
+        """Whether another rank's call has failed because this one had finished."""
+        failures = self.tracker.failures.values()
+        return any(failure.error == "PeerExitedError" and self.rank in unfold(failure.culprits) for failure in failures)
+
+    def release(self) -> None:
+        self.tracker.note(leaving=True)
+        self.watchdog.release()
+
+    def wait_until_closed(self) -> None:
+        """The watchdog ends the job if some rank never comes."""
+        began = time.monotonic()
+        while not self.watchdog.closed.is_set():
+            self.watchdog.tick()
+            if not self.watchdog.threaded:
+                self.progress.sweep()
+            self.watchdog.closed.wait(min(0.05, 0.0002 + (time.monotonic() - began) / 20))
+
+    def _close(self, clean: bool) -> None:
+        self.progress.stop()
+        for group in self.groups:
+            if group.pending() or self.tracker.failures:
+                keep_for_ever(group)
+            else:
+                group.setting.fabric.close()
+        if not self.tracker.failures:
+            self._nursery.Free()
+        self.groups.clear()
+        writer = self.tracker.writer
+        if writer.is_remote():
+            writer.flush()
+        writer.close()
+        folder = self.settings.directory / self.tracker.identity["run_id"]
+        if clean and not self.settings.keep_records:
+            for path in (record_path(folder, self.rank), log_path(folder, self.rank)):
+                with contextlib.suppress(OSError):
+                    path.unlink()
+            # The last rank to get here finds both empty.
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+                os.rmdir(folder.parent)

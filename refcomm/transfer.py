@@ -1,0 +1,244 @@
+"""Moves a collective's data between the user's arrays and a backend.
+
+Every choice made here depends only on what all ranks have agreed on, never on a rank's own layout, so all
+make the same library calls in the same order.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from refcomm.backends.base import Backend, Request, Steps
+from refcomm.buffers.buffer import Buffer, Flat, join, overlap, snapshot
+from refcomm.buffers.codecs import Codec
+from refcomm.buffers.dtypes import Array, DType
+
+if TYPE_CHECKING:
+    from refcomm.backends.mpi import MpiBackend
+
+Buffers = Sequence[Buffer]
+Mover = Callable[[Buffers, Buffers, bool], Steps]
+# A peer, and the offset and length of its share.
+Share = tuple[int, int, int]
+
+# The most that one library call moves to one peer when data goes piece by piece.
+CHUNK_BYTES = 16 << 20
+# From this size on, copying separate arrays into one costs more than sending each by itself.
+_PACK_LIMIT = 128 << 10
+_COUNT_LIMIT = 2**31 - 1
+_COLLECTIVE_TAG = 0
+
+
+@dataclass
+class Reduction:
+    """all_reduce, reduce and reduce_scatter, a segment at a time, which bounds scratch memory."""
+
+    backend: Backend
+    codec: Codec
+    segment: int
+    rank: int
+    root: int = 0
+    # For reduce_scatter, each rank's share.
+    counts: Sequence[int] = ()
+
+    def all_reduce(self, inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
+        data, codec, start = join(outputs), self.codec, 0
+        while start < data.size:
+            stop = start + self.segment if data.size - start > self.segment else data.size
+            values = data.read(start, stop)
+            if codec.encode:
+                values = codec.encode(values)
+            request = self.backend.all_reduce(values, codec.op, blocking)
+            if request is not None:
+                yield request
+            if not codec.is_plain or data.flat is None:
+                self._store(data, start, values)
+            start = stop
+
+    def reduce(self, inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
+        data, codec = inputs[0], self.codec
+        for start in range(0, data.size, self.segment):
+            values = data.read(start, min(start + self.segment, data.size))
+            if codec.encode:
+                values = codec.encode(values)
+            request = self.backend.reduce(values, codec.op, self.root, blocking)
+            if request is not None:
+                yield request
+            if self.rank == self.root:
+                self._store(data, start, values)
+
+    def reduce_scatter(self, inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
+        source, output, counts, codec = join(inputs), outputs[0], self.counts, self.codec
+        longest, step = max(counts), max(1, self.segment // len(counts))
+        even = min(counts) == longest
+        if overlap(inputs, outputs):
+            output = snapshot(output)
+        for start in range(0, longest, step):
+            width, own = min(step, longest - start), max(0, min(step, counts[self.rank] - start))
+            if even and width == longest:
+                values = source.read(0, source.size)
+            else:
+                # Shorter shares are padded, since libraries are better at equal ones.
+                values = (np.empty if even else np.zeros)(len(counts) * width, source.dtype.storage)
+                for index, offset, count in _shares(counts):
+                    if count > start:
+                        source.copy_out(offset + start, values[index * width :][: min(width, count - start)])
+            direct = own == width and not codec.encode
+            result = output.target(start, start + own) if direct else np.empty(width, codec.wire)
+            if codec.encode:
+                values = codec.encode(values)
+            request = self.backend.reduce_scatter(values, result, codec.op, blocking)
+            if request is not None:
+                yield request
+            if own:
+                (output.commit if direct else output.copy_in)(start, codec.finish(result[:own]))
+        if output is not outputs[0]:
+            outputs[0].copy_in(0, output.read(0, output.size))
+
+    def _store(self, data: Flat, start: int, values: Array) -> None:
+        (data.copy_in if self.codec.encode else data.commit)(start, self.codec.finish(values))
+
+
+@dataclass
+class Movement:
+    """The collectives that only move data. `counts` is each rank's share; all_to_all also has `expects`."""
+
+    backend: Backend
+    mpi: MpiBackend
+    dtype: DType
+    rank: int
+    root: int = 0
+    counts: Sequence[int] = ()
+    expects: Sequence[int] = ()
+    # Whether shares are separate arrays.
+    listed: bool = False
+    _even: bool = field(init=False)
+    _piecewise: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        itemsize, counts = self.dtype.storage.itemsize, self.counts or [0]
+        self._even = min(counts) == max(counts)
+        too_large = sum(counts) * itemsize > _COUNT_LIMIT or (self.listed and max(counts) * itemsize >= _PACK_LIMIT)
+        self._piecewise = too_large and self.backend is self.mpi
+
+    def barrier(self, inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
+        request = self.backend.barrier(blocking)
+        if request is not None:
+            yield request
+
+    def broadcast(self, inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
+        data, step = inputs[0], chunk_length(self.dtype)
+        for start in range(0, data.size, step):
+            stop = min(start + step, data.size)
+            values = data.read(start, stop) if self.rank == self.root else data.target(start, stop)
+            request = self.backend.broadcast(values, self.root, blocking)
+            if request is not None:
+                yield request
+            if self.rank != self.root:
+                data.commit(start, values)
+
+    def all_gather(self, inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
+        if self._piecewise:
+            own = self.counts[self.rank]
+            everyone = [(peer, 0, own) for peer in range(len(self.counts))]
+            return self._exchange(inputs, outputs, everyone, _shares(self.counts), blocking)
+        counts = None if self._even else self.counts
+        return self._whole(inputs, outputs, self.backend.all_gather, counts, blocking)
+
+    def gather(self, inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
+        if self._piecewise or not self._even:
+            sends = [(self.root, 0, self.counts[self.rank])]
+            return self._exchange(inputs, outputs, sends, _shares(self.counts) if outputs else [], blocking)
+        return self._whole(inputs, outputs, self.backend.gather, self.root, blocking)
+
+    def scatter(self, inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
+        if self._piecewise or not self._even:
+            recvs = [(self.root, 0, self.counts[self.rank])]
+            return self._exchange(inputs, outputs, _shares(self.counts) if inputs else [], recvs, blocking)
+        return self._whole(inputs, outputs, self.backend.scatter, self.root, blocking)
+
+    def all_to_all(self, inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
+        """For when all ranks are known to have equal shares."""
+        if self._piecewise:
+            return self._exchange(inputs, outputs, _shares(self.counts), _shares(self.expects), blocking)
+        return self._whole(inputs, outputs, self.backend.all_to_all, None, blocking)
+
+    def all_to_all_unevenly(self, inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
+        """Only the two ranks of a pair know its size, so each pair chooses: together if small, by itself if not."""
+        limit = min(_PACK_LIMIT, _COUNT_LIMIT // len(self.counts)) // self.dtype.storage.itemsize
+        source, target = _apart(inputs, outputs), join(outputs)
+        if self.backend is not self.mpi or max(*self.counts, *self.expects) <= limit:
+            send, recv = source.read(0, source.size), target.target(0, target.size)
+            request = self.backend.all_to_all(send, recv, (self.counts, self.expects), blocking)
+            if request is not None:
+                yield request
+            target.commit(0, recv)
+            return
+        sends, recvs = _shares(self.counts), _shares(self.expects)
+        small = [[count if count <= limit else 0 for count in side] for side in (self.counts, self.expects)]
+        send = np.concatenate([source.read(at, at + n) for (_, at, _), n in zip(sends, small[0], strict=True)])
+        recv = np.empty(sum(small[1]), self.dtype.storage)
+        request = self.backend.all_to_all(send, recv, (small[0], small[1]), blocking)
+        if request is not None:
+            yield request
+        for (_, at, _), (_, packed, count) in zip(recvs, _shares(small[1]), strict=True):
+            target.copy_in(at, recv[packed : packed + count])
+        sends, recvs = ([share for share in side if share[2] > limit] for side in (sends, recvs))
+        yield from exchange(self.mpi, source, target, sends, recvs, _COLLECTIVE_TAG, blocking)
+
+    def _whole(
+        self, inputs: Buffers, outputs: Buffers, call: Callable[..., Request | None], detail: object, blocking: bool
+    ) -> Steps:
+        """One library call, on the arrays' own memory where they are dense and on packed copies where not."""
+        if not any(self.counts):
+            return
+        source, target = _apart(inputs, outputs) if inputs else None, join(outputs) if outputs else None
+        send = None if source is None else source.read(0, source.size)
+        recv = None if target is None else target.target(0, target.size)
+        request = call(send, recv, detail, blocking)
+        if request is not None:
+            yield request
+        if target is not None and recv is not None:
+            target.commit(0, recv)
+
+    def _exchange(
+        self, inputs: Buffers, outputs: Buffers, sends: list[Share], recvs: list[Share], blocking: bool
+    ) -> Steps:
+        source = _apart(inputs, outputs) if inputs else outputs[0]
+        return exchange(self.mpi, source, join(outputs) if outputs else source, sends, recvs, _COLLECTIVE_TAG, blocking)
+
+
+def chunk_length(dtype: DType) -> int:
+    return max(1, CHUNK_BYTES // dtype.storage.itemsize)
+
+
+def exchange(
+    mpi: MpiBackend, source: Flat, target: Flat, sends: list[Share], recvs: list[Share], tag: int, blocking: bool
+) -> Steps:
+    """Move each share by itself, a chunk at a time. This has no limit of size, and copies no dense array."""
+    step = chunk_length(source.dtype)
+    for start in range(0, max([share[2] for share in (*sends, *recvs)], default=0), step):
+        spans = {(at + start, at + min(count, start + step)) for _, at, count in sends if count > start}
+        pieces = {span[0]: source.read(*span) for span in spans}
+        outgoing = [(peer, pieces[at + start]) for peer, at, count in sends if count > start]
+        due = [(peer, at + start, at + min(count, start + step)) for peer, at, count in recvs if count > start]
+        incoming = [(peer, target.target(begin, end)) for peer, begin, end in due]
+        request = mpi.exchange(outgoing, incoming, tag, blocking)
+        if request is not None:
+            yield request
+        for (_, begin, _), (_, values) in zip(due, incoming, strict=True):
+            target.commit(begin, values)
+
+
+def _shares(counts: Sequence[int]) -> list[Share]:
+    return list(zip(itertools.count(), itertools.accumulate(counts, initial=0), counts, strict=False))
+
+
+def _apart(inputs: Buffers, outputs: Buffers) -> Flat:
+    """The inputs, copied if they may lie in the outputs, which libraries do not allow."""
+    return snapshot(join(inputs)) if overlap(inputs, outputs) else join(inputs)
