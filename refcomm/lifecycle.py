@@ -166,7 +166,7 @@ class Lifecycle:
             return
         self._is_child = True
         for runtime in self._runtimes:
-            runtime.is_forked, runtime.watchdog.threaded = True, False
+            runtime.disown()
         if self._signals is not None:
             self._signals.detach_in_child()
         leave = sys.exit

@@ -11,7 +11,7 @@ import numpy as np
 from refcomm.analysis import agreement, wording
 from refcomm.analysis.finding import Finding
 from refcomm.backends.base import Request, Steps
-from refcomm.buffers.buffer import Buffer, Flat
+from refcomm.buffers.buffer import Buffer, Flat, wrap
 from refcomm.buffers.dtypes import UINT8
 from refcomm.monitor.failure import mismatch_error
 from refcomm.monitor.tracker import Signature, Ticket, Tracker
@@ -112,7 +112,7 @@ class Post:
 
 
 def byte_buffer(count: int) -> Buffer:
-    return Buffer(np.empty(count, np.uint8), UINT8, True, None)
+    return wrap(np.empty(count, np.uint8), UINT8)
 
 
 def _send_rest(mpi: MpiBackend, envelope: Request, data: Flat, peer: int, data_tag: int) -> Steps:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from refcomm import ops
+from refcomm.backends.base import Direct
 from refcomm.buffers.buffer import Buffer
 from refcomm.buffers.codecs import codec_for
 from refcomm.buffers.dtypes import UINT8, DType
@@ -16,7 +17,7 @@ from refcomm.monitor.tracker import Signature
 from refcomm.ops import Op
 from refcomm.records.layout import BLOCKED, BOUNDED
 from refcomm.records.model import Json
-from refcomm.transfer import Buffers, Movement, Mover, Reduction
+from refcomm.transfer import Buffers, Movement, Mover, Reduction, chunk_length
 
 if TYPE_CHECKING:
     from refcomm.backends.fabric import Fabric
@@ -42,10 +43,12 @@ class Setting:
 class Plan(Signature):
     """`move` runs when all fingerprints are equal, and `move_anyway` when they differ in nothing that matters."""
 
-    __slots__ = ("checked", "mode", "move", "move_anyway")
+    __slots__ = ("checked", "direct", "mode", "move", "move_anyway")
 
     def __init__(self, setting: Setting, op: Op, spec: Json, move: Mover, move_anyway: Mover | None = None) -> None:
         super().__init__({"op": op.name, "backend": "mpi", **spec}, setting.rank, setting.text_limit)
+        # What `move` comes to for dense arrays, if that is a single blocking call.
+        self.direct: Direct | None = None
         self.mode = BOUNDED if "timeout" in spec else BLOCKED
         self.checked = setting.check or op.always_checked
         self.move_anyway = move_anyway or move
@@ -87,12 +90,16 @@ def plan_collective(
         spec["reduce_op"] = reduce_op.name
         segment = _SEGMENT_BYTES[setting.one_host] // codec.wire.itemsize
         reduction = Reduction(backend, codec, segment, setting.rank, root or 0, counts)
-        return Plan(setting, op, spec, getattr(reduction, op.pattern))
-    movement = Movement(backend, fabric.mpi, dtype, setting.rank, root or 0, counts, expects, op.listed)
-    if op.pattern == "all_to_all":
-        move = movement.all_to_all_unevenly if "sends" in spec else movement.all_to_all
-        return Plan(setting, op, spec, move, movement.all_to_all_unevenly)
-    return Plan(setting, op, spec, getattr(movement, op.pattern))
+        plan = Plan(setting, op, spec, getattr(reduction, op.pattern))
+        one_call = codec.is_plain and 0 < inputs[0].size <= segment
+    else:
+        movement = Movement(backend, fabric.mpi, dtype, setting.rank, root or 0, counts, expects, op.listed)
+        anyway = movement.all_to_all_unevenly if op.pattern == "all_to_all" else None
+        plan = Plan(setting, op, spec, anyway if anyway and "sends" in spec else getattr(movement, op.pattern), anyway)
+        one_call = "sends" not in spec and 0 < max(b.size for b in (*inputs, *outputs)) <= chunk_length(dtype)
+    if one_call and plan.checked and not op.listed and len(inputs) == 1 == len(outputs):
+        plan.direct = backend.bind(op.pattern, codec.op if codec else None, root or 0, dtype.storage)
+    return plan
 
 
 def plan_barrier(setting: Setting, spec: Json) -> Plan:

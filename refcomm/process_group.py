@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from threading import get_ident
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from refcomm.analysis import agreement
 from refcomm.analysis.finding import Finding
@@ -21,7 +21,7 @@ from refcomm.ops import MONITORED_BARRIER, Op
 from refcomm.planning import Plan, Setting, Splits, plan_collective
 from refcomm.progress import keep_for_ever
 from refcomm.ranks import unfold
-from refcomm.records.layout import ANY_SOURCE, BLOCKED, POLLED, RECV, SEND, UNWATCHED
+from refcomm.records.layout import ANY_SOURCE, BLOCKED, COLLECTIVE, POLLED, RECV, SEND, UNWATCHED
 from refcomm.transfer import Buffers
 from refcomm.work import Work
 
@@ -47,13 +47,15 @@ class Group:
         self.tracker = runtime.tracker
         self.lock = runtime.tracker.lock
         self.progress = runtime.progress
-        self._watchdog = runtime.watchdog
-        self._may_block = runtime.may_block
+        self.watchdog = runtime.watchdog
+        self.may_block = runtime.may_block
+        self.ballot = setting.fabric.ballot
         self._post = Post(setting, runtime.tracker)
         self._plans: dict[object, Any] = {}
-        self._queue: deque[Work] = deque()
+        self.shortcuts: dict[object, Callable[[Any, Any], bool]] = {}
+        self.queue: deque[Work] = deque()
         # Whether a collective is running, either as the head of the queue or on its caller's own stack.
-        self._busy = False
+        self.busy = False
         self._turn: Work | None = None
         self.messages: dict[Work, None] = {}
 
@@ -61,19 +63,48 @@ class Group:
         self, op: Op, inputs: Buffers, outputs: Buffers, async_op: bool, label: Any,
         reduce_op: Any = None, root: int | None = None, splits: Splits | None = None,
     ) -> Work | None:  # fmt: skip
-        """Run a collective on arrays. Their validation is part of the plan, and is done once."""
-        if len(inputs) == 1 == len(outputs):
-            key: object = (op, label, reduce_op, root, splits, inputs[0].key, outputs[0].key)
-        else:
-            key = (op, label, reduce_op, root, splits, len(inputs), *[buffer.key for buffer in (*inputs, *outputs)])
+        """Run a collective on arrays."""
+        return self.run(self.plan(op, inputs, outputs, label, reduce_op, root, splits), async_op, inputs, outputs)
+
+    def plan(
+        self,
+        op: Op,
+        inputs: Buffers,
+        outputs: Buffers,
+        label: Any,
+        reduce_op: Any,
+        root: int | None,
+        splits: Splits | None,
+    ) -> Plan:
+        """Making a plan validates the arguments, so that too is done only once."""
+        key = (op, label, reduce_op, root, splits, len(inputs), *[array.key for array in (*inputs, *outputs)])
         try:
-            plan = self._plans[key]
-        except (KeyError, TypeError):
+            plan: Plan | None = self._plans.get(key)
+        except TypeError:
             plan = None
         if plan is None:
-            plan = plan_collective(self.setting, op, inputs, outputs, label, reduce_op, root, splits)
-            self.remember(key, plan)
-        return self.run(plan, inputs, outputs, async_op, 3)
+            plan = self.remember(
+                key, plan_collective(self.setting, op, inputs, outputs, label, reduce_op, root, splits)
+            )
+        return plan
+
+    def run(self, plan: Plan, async_op: bool = False, inputs: Buffers = (), outputs: Buffers = ()) -> Work | None:
+        """Number and record a collective, then run it here if it is the group's turn, or else queue it."""
+        if self.ledger.failure is not None or not self.watchdog.threaded:
+            self._admit(plan)
+        with self.lock:
+            ticket = self.tracker.prepare(self.ledger, plan, _getframe(1))
+            self.tracker.enter(ticket, UNWATCHED if async_op else plan.mode, COLLECTIVE, -1, -1, plan.balance)
+            work = self._enqueue(ticket, plan, inputs, outputs) if async_op or self.busy else None
+            self.busy = True
+        if work is None:
+            self.run_here(ticket, self.steps(ticket, plan, inputs, outputs, self.may_block), True)
+        elif async_op:
+            work._advance()
+            return work
+        else:
+            work.wait()
+        return None
 
     def cached(self, key: object) -> Any:
         return self._plans.get(key)
@@ -84,49 +115,42 @@ class Group:
         self._plans[key] = plan
         return plan
 
-    def run(self, plan: Plan, inputs: Buffers, outputs: Buffers, async_op: bool, depth: int = 2) -> Work | None:
-        """Run a planned collective. The user's frame is at least `depth` frames up."""
-        if self.ledger.failure is not None or not self._watchdog.threaded:
-            self._admit(plan)
-        try:
-            caller = _getframe(depth)
-        except ValueError:
-            caller = _getframe()
-        with self.lock:
-            ticket = self.tracker.enter(self.ledger, plan, caller, UNWATCHED if async_op else plan.mode)
-            queued = async_op or self._busy
-            if queued:
-                work = Work(self, ticket, self._steps(ticket, plan, inputs, outputs, False), outputs, True)
-                self._queue.append(work)
-                if not self._busy:
-                    self._next_turn()
-            else:
-                self._busy = True
-        if not queued:
-            self._run_here(ticket, self._steps(ticket, plan, inputs, outputs, self._may_block), True)
-            return None
-        if async_op:
-            work._advance()
-            return work
-        work.wait()
-        return None
+    def _enqueue(self, ticket: Ticket, plan: Plan, inputs: Buffers, outputs: Buffers) -> Work:
+        work = Work(self, ticket, self.steps(ticket, plan, inputs, outputs, False), outputs, True)
+        self.queue.append(work)
+        if not self.busy:
+            self.next_turn()
+        return work
 
-    def _steps(self, ticket: Ticket, plan: Plan, inputs: Buffers, outputs: Buffers, may_block: bool) -> Steps:
-        move, blocking = plan.move, False
+    def steps(
+        self,
+        ticket: Ticket,
+        plan: Plan,
+        inputs: Buffers,
+        outputs: Buffers,
+        may_block: bool,
+        voted: bool = False,
+    ) -> Steps:
+        """Check the call with the other ranks, then move its data."""
+        move, blocking, ballot = plan.move, False, self.ballot
         if plan.checked:
-            ballot = self.setting.fabric.ballot
-            ballot.cast(plan.fingerprint, plan.balance, may_block)
+            if not voted:
+                ballot.cast(plan.fingerprint, plan.balance, may_block)
             if not ballot.Test():
                 yield ballot
             blocking = ballot.blocking
             if not ballot.agreed:
                 yield from self._compare(ticket)
                 move = plan.move_anyway
-        if self.tracker.start(ticket) > self._watchdog.fresh_until and blocking:
-            self._watchdog.catch_up()
-            if self.ledger.failure is not None:
-                raise _Abandoned
+        if self.tracker.start(ticket) > self.watchdog.fresh_until and blocking:
+            self.catch_up()
         yield from move(inputs, outputs, blocking)
+
+    def catch_up(self) -> None:
+        """Nothing gets a rank out of a blocking call, so after a pause, see first whether its peers have given up."""
+        self.watchdog.catch_up()
+        if self.ledger.failure is not None:
+            raise _Abandoned
 
     def _compare(self, ticket: Ticket) -> Steps:
         """The fingerprints differ, so every rank shows its call, and all come to the same conclusion."""
@@ -147,18 +171,19 @@ class Group:
         self, plan: MessagePlan, data: Buffer, peer: int, tag: int, async_op: bool, numbered: bool = True
     ) -> Work | None:
         """`peer` is a group rank. The members of a batch after the first are not `numbered` again."""
-        if self.ledger.failure is not None or not self._watchdog.threaded:
+        if self.ledger.failure is not None or not self.watchdog.threaded:
             self._admit(plan)
         ledger, target = self.ledger, self.ranks[peer]
         with self.lock:
             ledger.messages += numbered
             pairing = self.tracker.count_sent(ledger, target, tag)
             mode = UNWATCHED if async_op else BLOCKED
-            ticket = self.tracker.enter(ledger, plan, _getframe(1), mode, SEND, target, tag, pairing)
+            ticket = self.tracker.prepare(ledger, plan, _getframe(1))
+            self.tracker.enter(ticket, mode, SEND, target, tag, pairing)
             steps = self._posted(self._post.send, ticket, plan, data, peer, tag, pairing)
         if async_op:
             return self._adopt(ticket, steps, (), [])
-        self._run_here(ticket, steps, False)
+        self.run_here(ticket, steps, False)
         return None
 
     def receive(
@@ -166,17 +191,18 @@ class Group:
         async_op: bool, numbered: bool = True,
     ) -> Work | int:  # fmt: skip
         """Returns the Work, or else the sender's global rank."""
-        if self.ledger.failure is not None or not self._watchdog.threaded:
+        if self.ledger.failure is not None or not self.watchdog.threaded:
             self._admit(plan)
         source: list[int] = []
         with self.lock:
             self.ledger.messages += numbered
             mode, sender = (UNWATCHED if async_op else BLOCKED, ANY_SOURCE if peer is None else self.ranks[peer])
-            ticket = self.tracker.enter(self.ledger, plan, _getframe(1), mode, RECV, sender, tag)
+            ticket = self.tracker.prepare(self.ledger, plan, _getframe(1))
+            self.tracker.enter(ticket, mode, RECV, sender, tag, 0)
             steps = self._posted(self._post.receive, ticket, plan, target, peer, tag, source)
         if async_op:
             return self._adopt(ticket, steps, outputs, source)
-        self._run_here(ticket, steps, False)
+        self.run_here(ticket, steps, False)
         return source[0]
 
     @staticmethod
@@ -196,7 +222,7 @@ class Group:
             self.progress.add(work)
         return work
 
-    def _run_here(self, ticket: Ticket, steps: Steps, is_collective: bool) -> None:
+    def run_here(self, ticket: Ticket, steps: Steps, is_collective: bool) -> None:
         """Run a synchronous call on the caller's stack. It becomes a Work only if it has to wait for long."""
         request = None
         try:
@@ -208,24 +234,27 @@ class Group:
                     self.retire(ticket, is_collective, False)
                 return
         except BaseException as raised:
-            error = self.fail(ticket, raised, (steps, request))
-            with self.lock:
-                self.retire(ticket, is_collective, True)
-            # An interrupt or a lack of memory stays what it is, on the rank where it happened.
-            if error is raised or not (isinstance(raised, _Abandoned) or _is_from_mpi(raised)):
-                self.hand_over(error)
-                raise
-            raise self.hand_over(error) from error.__cause__
+            self.give_up(ticket, raised, (steps, request), is_collective)
         work = Work(self, ticket, steps, (), is_collective)
         work._request, work._watched = request, True
         with self.lock:
             if is_collective:
-                work._owner, self._turn = threading.get_ident(), work
-                self._queue.appendleft(work)
+                work._owner, self._turn = get_ident(), work
+                self.queue.appendleft(work)
             else:
                 self.messages[work] = None
             self.progress.add(work)
         work.wait()
+
+    def give_up(self, ticket: Ticket, raised: BaseException, buffers: object, is_collective: bool) -> NoReturn:
+        error = self.fail(ticket, raised, buffers)
+        with self.lock:
+            self.retire(ticket, is_collective, True)
+        self.hand_over(error)
+        # An interrupt or a lack of memory stays what it is, on the rank where it happened.
+        if isinstance(raised, _Abandoned) or _is_from_mpi(raised):
+            raise error from error.__cause__
+        raise raised
 
     def retire(self, ticket: Ticket, is_collective: bool, failed: bool, work: Work | None = None) -> None:
         """End a call, and start the collective that was waiting for its turn. Needs the lock."""
@@ -235,14 +264,14 @@ class Group:
             self.messages.pop(work, None)
         if is_collective:
             if work is not None:
-                self._queue.popleft()
-            self._busy, self._turn = False, None
-            if self._queue:
-                self._next_turn()
+                self.queue.popleft()
+            self.busy, self._turn = False, None
+            if self.queue:
+                self.next_turn()
 
-    def _next_turn(self) -> None:
-        self._busy, self._turn = True, self._queue[0]
-        self.progress.add(self._queue[0])
+    def next_turn(self) -> None:
+        self.busy, self._turn = True, self.queue[0]
+        self.progress.add(self.queue[0])
 
     def has_turn(self, work: Work) -> bool:
         return work is self._turn or not work._is_collective
@@ -252,11 +281,11 @@ class Group:
 
     def pending(self) -> list[Work]:
         with self.lock:
-            return [*self._queue, *self.messages]
+            return [*self.queue, *self.messages]
 
     def poll(self, work: Work) -> None:
         self.ensure_usable_here()
-        if not self._watchdog.threaded:
+        if not self.watchdog.threaded:
             self.progress.sweep()
         while work._first()._advance() and not work._done:
             pass
@@ -278,9 +307,9 @@ class Group:
                 finding = Finding(
                     "transport" if _is_from_mpi(cause) else "unknown", culprits, message, group=ledger.name
                 )
-                self._watchdog.tell_peers(local_failure(ledger.name, "DistBackendError", finding, self.tracker.folder))
+                self.watchdog.tell_peers(local_failure(ledger.name, "DistBackendError", finding, self.tracker.folder))
             if isinstance(ticket.signature, Plan) and ticket.signature.checked:
-                self.setting.fabric.ballot.withdraw()
+                self.ballot.withdraw()
             error = self._broken_error(ticket.signature, entered=True)
             error.__cause__ = cause
         self.runtime.log_failure(ticket, error)
@@ -293,12 +322,12 @@ class Group:
 
     def count_callback(self, change: int) -> None:
         with self.lock:
-            self._watchdog.callbacks += change
+            self.watchdog.callbacks += change
 
     def ensure_usable_here(self) -> None:
         if self.runtime.is_forked:
             raise DistBackendError(FORKED)
-        if not self._watchdog.threaded and threading.get_ident() != self.runtime.thread:
+        if not self.watchdog.threaded and get_ident() != self.runtime.thread:
             raise DistBackendError(
                 "MPI runs without THREAD_MULTIPLE, so only the thread that started refcomm can use it"
             )
@@ -306,8 +335,8 @@ class Group:
     def _admit(self, signature: Signature) -> None:
         """Refuse a call on a broken group at once, without numbering it."""
         self.ensure_usable_here()
-        if not self._watchdog.threaded:
-            self._watchdog.tick_if_due()
+        if not self.watchdog.threaded:
+            self.watchdog.tick_if_due()
         if self.ledger.failure is not None:
             error = self._broken_error(signature, entered=False)
             numbers = {"collective_seq_id": self.ledger.collectives, "p2p_seq_id": self.ledger.messages}

@@ -107,7 +107,7 @@ class Runtime:
                 if self.rank in ranks:
                     yield from build(str(self._groups_named), 0)
 
-            self.world.run(Plan(self.world.setting, ops.NEW_GROUP, spec, after_the_check), (), (), False)
+            self.world.run(Plan(self.world.setting, ops.NEW_GROUP, spec, after_the_check))
             if not made:
                 return None
             ledger = self.tracker.open_group(made[0][0], desc, ranks, timeout)
@@ -129,7 +129,7 @@ class Runtime:
             setting = self._setting(self.world.setting.fabric, ranks)
             plan = Plan(setting, ops.NEW_GROUP, spec, after_meeting)
             plan.checked = False
-            Group(self, ledger, setting, backend).run(plan, (), (), False)
+            Group(self, ledger, setting, backend).run(plan)
         group = Group(self, ledger, self._setting(made[0][1], ranks), backend)
         self.groups[group] = None
         return group
@@ -183,6 +183,13 @@ class Runtime:
         """Whether another rank's call has failed because this one had finished."""
         failures = self.tracker.failures.values()
         return any(failure.error == "PeerExitedError" and self.rank in unfold(failure.culprits) for failure in failures)
+
+    def disown(self) -> None:
+        """In a forked child: send every call to the check that refuses it."""
+        self.is_forked, self.watchdog.threaded = True, False
+        for group in self.groups:
+            group.may_block = False
+            group.shortcuts.clear()
 
     def release(self) -> None:
         self.tracker.note(leaving=True)

@@ -26,7 +26,7 @@ def barrier(
         return None
     spec = _limited(timeout)
     key = (ops.BARRIER, *spec.values())
-    return target.run(target.cached(key) or target.remember(key, plan_barrier(target.setting, spec)), (), (), async_op)
+    return target.run(target.cached(key) or target.remember(key, plan_barrier(target.setting, spec)), async_op)
 
 
 def monitored_barrier(group: GroupLike = None, timeout: Timeout | None = None, wait_all_ranks: bool = False) -> None:
@@ -49,7 +49,7 @@ def monitored_barrier(group: GroupLike = None, timeout: Timeout | None = None, w
         yield ballot
 
     spec["wait_all_ranks"] = bool(wait_all_ranks)
-    target.run(Plan(target.setting, ops.MONITORED_BARRIER, spec, confirm), (), (), False)
+    target.run(Plan(target.setting, ops.MONITORED_BARRIER, spec, confirm))
 
 
 class _UntilTheVerdict:

@@ -15,6 +15,7 @@ from refcomm.buffers.adopt import adopt, adopt_all
 from refcomm.buffers.buffer import Buffer
 from refcomm.ops import ReduceOp
 from refcomm.planning import parse_splits
+from refcomm.shortcuts import repeat
 from refcomm.work import Work
 from refcomm.world import GroupLike, member, resolve_rank
 
@@ -32,6 +33,8 @@ def broadcast(
     if (target := member(group)) is None:
         return None
     root = resolve_rank(target, "src", src, group_src)
+    if not async_op and repeat(target, ops.BROADCAST, tensor, tensor, label, None, root):
+        return None
     data = (adopt(tensor, "tensor", target.rank != root),)
     return target.collective(ops.BROADCAST, data, data, async_op, label, None, root)
 
@@ -46,6 +49,8 @@ def all_reduce(
 ) -> Work | None:
     """Combine the ranks' `tensor`s element by element, in place: [1, 2] and [10, 20] both become [11, 22]."""
     if (target := member(group)) is None:
+        return None
+    if not async_op and repeat(target, ops.ALL_REDUCE, tensor, tensor, label, op, None):
         return None
     data = (adopt(tensor, "tensor", True),)
     return target.collective(ops.ALL_REDUCE, data, data, async_op, label, op)
@@ -80,6 +85,8 @@ def reduce(
     if (target := member(group)) is None:
         return None
     root = resolve_rank(target, "dst", dst, group_dst)
+    if not async_op and repeat(target, ops.REDUCE, tensor, tensor, label, op, root):
+        return None
     data = (adopt(tensor, "tensor", target.rank == root),)
     return target.collective(ops.REDUCE, data, data, async_op, label, op, root)
 
@@ -105,7 +112,9 @@ def all_gather_single(
     """Join the ranks' inputs end to end: [1, 2] and [3, 4] give [1, 2, 3, 4] or [[1, 2], [3, 4]]."""
     if (target := member(group)) is None:
         return None
-    inputs, outputs = ((adopt(input_tensor, "input_tensor", False),), (adopt(output_tensor, "output_tensor", True),))
+    if not async_op and repeat(target, ops.ALL_GATHER_SINGLE, input_tensor, output_tensor, label, None, None):
+        return None
+    inputs, outputs = (adopt(input_tensor, "input_tensor", False),), (adopt(output_tensor, "output_tensor", True),)
     return target.collective(ops.ALL_GATHER_SINGLE, inputs, outputs, async_op, label)
 
 
@@ -194,6 +203,8 @@ def reduce_scatter_single(
     """Combine the ranks' `input`s and give each rank its share: [1, 2] and [10, 20] give [11] and [22]."""
     if (target := member(group)) is None:
         return None
+    if not async_op and repeat(target, ops.REDUCE_SCATTER_SINGLE, input, output, label, op, None):
+        return None
     inputs, outputs = (adopt(input, "input", False),), (adopt(output, "output", True),)
     return target.collective(ops.REDUCE_SCATTER_SINGLE, inputs, outputs, async_op, label, op)
 
@@ -231,6 +242,12 @@ def all_to_all_single(
         parse_splits(input_split_sizes, "input_split_sizes"),
         parse_splits(output_split_sizes, "output_split_sizes"),
     )
+    if (
+        not async_op
+        and splits == (None, None)
+        and repeat(target, ops.ALL_TO_ALL_SINGLE, input, output, label, None, None)
+    ):
+        return None
     inputs, outputs = (adopt(input, "input", False),), (adopt(output, "output", True),)
     return target.collective(ops.ALL_TO_ALL_SINGLE, inputs, outputs, async_op, label, None, None, splits)
 

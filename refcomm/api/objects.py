@@ -128,7 +128,7 @@ def recv_object_list(
     group_src: int | None = None,
     use_batch: bool = False,
 ) -> int:
-    """Replace the contents of `object_list` with what `src`, or any rank, has sent. Returns the sender's global rank."""
+    """Replace the contents of `object_list` with what `src`, or any rank, sent. Returns the sender's global rank."""
     if (target := member(group)) is None:
         return -1
     peer = sender(target, "src", src, group_src)
@@ -147,7 +147,7 @@ def recv_object_list(
 def _move(
     group: Group, op: Op, sent: list[Buffer], root: int | None, label: Any, due: Callable[[list[int]], list[int]]
 ) -> list[Buffer]:
-    """One tracked call: first the pickles' sizes, then the pickles. `due` picks the sizes that come here."""
+    """One tracked call: first the pickles' sizes, then the pickles. `due` picks the sizes due here."""
     mpi = group.setting.fabric.mpi
     received: list[Buffer] = []
 
@@ -168,7 +168,7 @@ def _move(
         )
 
     spec = check_label(label) | ({} if root is None else {"root": group.ranks[root]})
-    group.run(Plan(group.setting, op, spec, move), (), (), False)
+    group.run(Plan(group.setting, op, spec, move))
     return received
 
 

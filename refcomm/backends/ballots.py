@@ -12,6 +12,7 @@ import ctypes
 import mmap
 import os
 import weakref
+from collections.abc import Callable
 from typing import Protocol
 
 from mpi4py import MPI
@@ -21,6 +22,7 @@ from refcomm.analysis.agreement import MODULUS
 # Beyond this, reading every rank's vote costs more than a tree of messages.
 MAX_SHARED_RANKS = 256
 _SHARED_FOLDER = "/dev/shm"
+_GLANCES = range(250)
 
 
 class Ballot(Protocol):
@@ -32,6 +34,9 @@ class Ballot(Protocol):
     def cast(self, fingerprint: int, balance: int, blocking: bool) -> None: ...
 
     def Test(self) -> bool: ...
+
+    def voter(self, fingerprint: int) -> Callable[[], bool]:
+        """A function that votes, willing to block. It is True if all agree within moments; if not, use `Test`."""
 
     def withdraw(self) -> None:
         """Take back an open vote, where that is possible, so that a late rank does not pass on it."""
@@ -59,6 +64,16 @@ class MessageBallot:
         self.agreed = (self._tally[0] - self._expected) % MODULUS == 0
         self.blocking = not self._tally[1]
         return True
+
+    def voter(self, fingerprint: int) -> Callable[[], bool]:
+        def vote() -> bool:
+            self.cast(fingerprint, 0, True)
+            for _ in _GLANCES:
+                if self.Test():
+                    return self.agreed and self.blocking
+            return False
+
+        return vote
 
     def withdraw(self) -> None:
         pass
@@ -103,6 +118,24 @@ class SharedBallot:
             self.blocking = all(word & 2 for word in words)
         self._open = False
         return True
+
+    def voter(self, fingerprint: int) -> Callable[[], bool]:
+        rank, size, neighbour = self._rank, self._size, self._rank - 1
+        # For each round: the next one, and its row and word.
+        rounds = [(turn, self._rows[turn & 1], fingerprint << 2 | 2 | turn >> 1) for turn in (1, 2, 3, 0)]
+
+        def vote() -> bool:
+            self._round, row, word = rounds[self._round]
+            row[rank] = word
+            if size == 2 and row[neighbour] == word:
+                return True
+            for _ in _GLANCES:
+                if row[neighbour] == word and (size == 2 or row.tolist().count(word) == size):
+                    return True
+            self._row, self._word, self._fingerprint, self._open = row, word, fingerprint, True
+            return False
+
+        return vote
 
     def withdraw(self) -> None:
         if self._open:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from refcomm.backends.base import Counts, Request
+from refcomm.backends.base import Counts, Direct, Request
 from refcomm.buffers.dtypes import NATIVE, Array
 
 _BYTE, _IN_PLACE = MPI.BYTE, MPI.IN_PLACE
@@ -55,6 +55,21 @@ class MpiBackend:
 
     def supports(self, pattern: str, wire: np.dtype[Any] | None, op: str | None) -> bool:
         return True
+
+    def bind(self, pattern: str, op: str | None, root: int, dtype: np.dtype[Any]) -> Direct | None:
+        if dtype not in NATIVE:
+            return None
+        comm, how = self.comm, _OPS[op or "SUM"]
+        all_reduce = comm.Allreduce
+        calls: dict[str, Direct] = {
+            "all_reduce": lambda send, recv: all_reduce(_IN_PLACE, recv, how),
+            "reduce": lambda send, recv: self.reduce(send, op or "SUM", root, True),
+            "reduce_scatter": lambda send, recv: comm.Reduce_scatter_block(send, recv, how),
+            "broadcast": lambda send, recv: comm.Bcast((send, _BYTE), root),
+            "all_gather": lambda send, recv: comm.Allgather((send, _BYTE), (recv, _BYTE)),
+            "all_to_all": lambda send, recv: comm.Alltoall((send, _BYTE), (recv, _BYTE)),
+        }
+        return calls[pattern]
 
     def barrier(self, blocking: bool) -> Request | None:
         return (self.comm.Barrier if blocking else self.comm.Ibarrier)()

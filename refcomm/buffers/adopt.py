@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from refcomm.buffers import dtypes, foreign
-from refcomm.buffers.buffer import Buffer
+from refcomm.buffers.buffer import Buffer, wrap
 from refcomm.buffers.dtypes import NATIVE, Array, DType
 
 _ndarray = np.ndarray
@@ -20,14 +20,14 @@ def adopt(value: Any, name: str, writable: bool) -> Buffer:
     if type(value) is _ndarray and value.flags.carray:
         dtype = NATIVE.get(value.dtype)
         if dtype is not None:
-            return Buffer(value, dtype, True, value)
+            return wrap(value, dtype, True, value)
     array, dtype = _view(value, name, writable)
     flags = array.flags
     if writable and not flags.writeable:
         raise ValueError(f"{name}: expected an array that can be written, got a read-only {type(value).__name__}")
     if writable and not flags.c_contiguous and _repeats_elements(array):
         raise ValueError(f"{name}: expected an array that can be written, got one whose elements share memory")
-    return Buffer(array, dtype, flags.c_contiguous and flags.aligned and array.dtype == dtype.storage, value)
+    return wrap(array, dtype, flags.c_contiguous and flags.aligned and array.dtype == dtype.storage, value)
 
 
 def adopt_all(values: object, name: str, writable: bool) -> list[Buffer]:

@@ -52,15 +52,10 @@ class Buffer(Flat):
     """One of the user's arrays. `source` is the object as it was passed."""
 
     __slots__ = ("array", "key", "source")
-
-    def __init__(self, array: Array, dtype: DType, dense: bool, source: object) -> None:
-        self.array = array
-        self.dtype = dtype
-        self.size = array.size
-        self.flat = array.ravel() if dense else None
-        # All that a call's plan depends on.
-        self.key = (dtype, array.shape)
-        self.source = source
+    array: Array
+    # The dtype and the shape, which is all that a call's plan depends on.
+    key: tuple[DType, tuple[int, ...]]
+    source: object
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -130,6 +125,15 @@ class Chain(Flat):
             index, done = index + 1, end
 
 
+def wrap(array: Array, dtype: DType, dense: bool = True, source: object = None) -> Buffer:
+    # Every call comes through here, and a class with an __init__ takes twice as long to make.
+    buffer = Buffer()
+    buffer.array, buffer.dtype, buffer.source = array, dtype, source
+    buffer.size, buffer.key = array.size, (dtype, array.shape)
+    buffer.flat = None if not dense else array if array.ndim == 1 else array.ravel()
+    return buffer
+
+
 def join(parts: Sequence[Flat]) -> Flat:
     return parts[0] if len(parts) == 1 else Chain(parts)
 
@@ -149,7 +153,7 @@ def snapshot(buffer: Flat) -> Buffer:
     """A copy that later writes to the original do not reach."""
     values = np.empty(buffer.size, buffer.dtype.storage)
     buffer.copy_out(0, values)
-    return Buffer(values, buffer.dtype, True, None)
+    return wrap(values, buffer.dtype)
 
 
 def _paired(array: Array, start: int, values: Array) -> Iterator[tuple[Array, Array]]:

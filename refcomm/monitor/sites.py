@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+from threading import get_ident
 from types import CodeType, FrameType
 
 from refcomm.records import layout
@@ -39,7 +40,7 @@ class Sites:
     def find(self, frame: FrameType) -> Site:
         """The first frame outside refcomm, from `frame` outwards."""
         while True:
-            key = (id(frame.f_code), frame.f_lasti, threading.get_ident())
+            key = (id(frame.f_code), frame.f_lasti, get_ident())
             try:
                 site = self._known[key]
             except KeyError:

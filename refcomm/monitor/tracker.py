@@ -82,41 +82,40 @@ class Tracker:
         self.state: Json = {}
         self.calls = 0
         # Open calls by their place in the ring, and those that the ring had no room for.
-        self._open: dict[int, Ticket] = {}
+        self.open: dict[int, Ticket] = {}
         self._spilled: dict[Ticket, None] = {}
         self._sites = Sites()
         self._words = self.writer.words
-        self._first = self._base = self.writer.sections["entries"][0] // 8
-        self._end = self._first + capacity * ENTRY_WORDS
+        self.first = self.cursor = self.writer.sections["entries"][0] // 8
+        self.end = self.first + capacity * ENTRY_WORDS
         self._groups_made = 0
         self.beat(monotonic_ns())
 
-    def enter(
-        self, ledger: Ledger, signature: Signature, caller: FrameType, mode: int,
-        kind: int = COLLECTIVE, peer: int = -1, tag: int = -1, pairing: int = 0,
-    ) -> Ticket:  # fmt: skip
-        """Record a call. For a send or a receive, the caller has advanced `ledger.messages`."""
+    def prepare(self, ledger: Ledger, signature: Signature, caller: FrameType) -> Ticket:
+        """A ticket for a call made from `caller` or above. It can be entered again once its call has ended."""
         ticket = Ticket()
-        ticket.ledger, ticket.signature, ticket.words = ledger, signature, self._words
-        ticket.site = site = self._sites.find(caller)
-        if signature.position < self.writer.text_floor or site.position < self.writer.text_floor:
-            self._renew_texts(signature, site)
-        base = self._base if self._base not in self._open else self._find_room()
-        self._base = base + ENTRY_WORDS if base + ENTRY_WORDS < self._end else self._first
-        self.calls = serial = self.calls + 1
-        ledger.operations += 1
-        if kind == COLLECTIVE:
-            ledger.collectives += 1
-            pairing = signature.balance
-        _write_entry(
-            self._words, 8 * base, serial, monotonic_ns(), ledger.collectives, ledger.messages, ledger.operations,
-            pairing, signature.fingerprint, signature.position, site.position, peer, tag, ledger.pg_id, kind, mode,
-            serial,
-        )  # fmt: skip
-        self._words[ledger.row + SENT_WORD] = ledger.collectives
-        ticket.base = base
-        self._open[base] = ticket
+        ticket.ledger, ticket.signature, ticket.site = ledger, signature, self._sites.find(caller)
         return ticket
+
+    def enter(self, ticket: Ticket, mode: int, kind: int, peer: int, tag: int, pairing: int) -> None:
+        """Number and record a call. For a send or a receive, the caller has advanced `ledger.messages`."""
+        ledger, signature, site, words = ticket.ledger, ticket.signature, ticket.site, self._words
+        floor, base = self.writer.text_floor, self.cursor
+        if signature.position < floor or site.position < floor:
+            self.renew_texts(signature, site)
+        if base in self.open:
+            base = self._find_room()
+        self.cursor = following if (following := base + ENTRY_WORDS) < self.end else self.first
+        self.calls = serial = self.calls + 1
+        ledger.operations = op_id = ledger.operations + 1
+        ledger.collectives = seq = ledger.collectives + (kind == COLLECTIVE)
+        _write_entry(
+            words, 8 * base, serial, monotonic_ns(), seq, ledger.messages, op_id, pairing, signature.fingerprint,
+            signature.position, site.position, peer, tag, ledger.pg_id, kind, mode, serial,
+        )  # fmt: skip
+        words[ledger.row + SENT_WORD] = seq
+        ticket.words, ticket.base = words, base
+        self.open[base] = ticket
 
     def start(self, ticket: Ticket) -> int:
         """Note that data begins to move, and return the time."""
@@ -128,7 +127,7 @@ class Tracker:
             ticket.words.cast("B")[8 * ticket.base + layout.FAILED_BYTE] = 1
         ticket.words[ticket.base + ENDED_WORD] = monotonic_ns()
         if ticket.words is self._words:
-            del self._open[ticket.base]
+            del self.open[ticket.base]
         else:
             del self._spilled[ticket]
 
@@ -150,9 +149,9 @@ class Tracker:
                 row = self._row(ticket)
                 del self._spilled[ticket]
                 ticket.base, ticket.words = self._find_room(), self._words
-                self._open[ticket.base] = ticket
+                self.open[ticket.base] = ticket
                 self._words[ticket.base : ticket.base + ENTRY_WORDS] = row
-            if self._open.get(ticket.base) is ticket:
+            if self.open.get(ticket.base) is ticket:
                 ticket.words.cast("B")[8 * ticket.base + layout.MODE_BYTE] = mode
                 if restart:
                     ticket.words[ticket.base + layout.WAITED_WORD] = monotonic_ns()
@@ -160,12 +159,12 @@ class Tracker:
     def open_tickets(self) -> list[Ticket]:
         """The open calls. Their texts are renewed here, so that they outlast any number of later calls."""
         with self.lock:
-            tickets = [*self._open.values(), *self._spilled]
+            tickets = [*self.open.values(), *self._spilled]
             floor = self.writer.text_floor
             for ticket in tickets if floor else ():
                 words, base = ticket.words, ticket.base
                 if words[base + layout.SPEC_WORD] < floor or words[base + layout.SITE_WORD] < floor:
-                    self._renew_texts(ticket.signature, ticket.site)
+                    self.renew_texts(ticket.signature, ticket.site)
                     words[base + layout.SPEC_WORD] = ticket.signature.position
                     words[base + layout.SITE_WORD] = ticket.site.position
             return tickets
@@ -227,14 +226,14 @@ class Tracker:
             tickets = self.open_tickets()
             if whole:
                 memory: Any = bytes(self.writer.memory)
-                rows = [self._words[self._first : self._end], *map(self._row, self._spilled)]
+                rows = [self._words[self.first : self.end], *map(self._row, self._spilled)]
             else:
-                memory, span = self.writer.memory, self._end - self._first
+                memory, span = self.writer.memory, self.end - self.first
                 recent = {
-                    self._first + (self._base - self._first - ENTRY_WORDS * n) % span
+                    self.first + (self.cursor - self.first - ENTRY_WORDS * n) % span
                     for n in range(1, _RECENT_CALLS + 1)
                 }
-                rows = [self._words[base : base + ENTRY_WORDS] for base in recent - self._open.keys()]
+                rows = [self._words[base : base + ENTRY_WORDS] for base in recent - self.open.keys()]
                 rows += map(self._row, tickets)
             record = Reader(lambda offset, size: memory[offset : offset + size]).record(b"".join(rows))
             record.state = dict(self.state)
@@ -245,18 +244,18 @@ class Tracker:
 
     def _find_room(self) -> int:
         """The next slot whose call has ended. If all are open, one call moves out of the file."""
-        base, crowded = self._base, len(self._open) == self.writer.capacity
+        base, crowded = self.cursor, len(self.open) == self.writer.capacity
         for _ in range(self.writer.capacity):
-            ticket = self._open.get(base)
+            ticket = self.open.get(base)
             if ticket is None or (crowded and ticket.mode == layout.UNWATCHED):
                 break
-            base = base + ENTRY_WORDS if base + ENTRY_WORDS < self._end else self._first
-        if ticket := self._open.pop(base, None):
+            base = base + ENTRY_WORDS if base + ENTRY_WORDS < self.end else self.first
+        if ticket := self.open.pop(base, None):
             ticket.words, ticket.base = memoryview(bytearray(self._row(ticket))).cast("q"), 0
             self._spilled[ticket] = None
         return base
 
-    def _renew_texts(self, *texts: Signature | Site) -> None:
+    def renew_texts(self, *texts: Signature | Site) -> None:
         for text in texts:
             if text.position < self.writer.text_floor:
                 text.position = self.writer.add_text(text.text)

@@ -48,6 +48,9 @@ ENTRY = np.dtype(
     ]
 )
 NEW_ENTRY = struct.Struct("<qq24xqqqqqqqiiiBB2xq")
+# The same bytes, with the stretch from `pairing` to `spare` packed beforehand.
+REPEATED_ENTRY = struct.Struct("<qq24xqqq48sq")
+ENTRY_CONSTANTS = struct.Struct("<qqqqiiiBB2x")
 ENTRY_WORDS = ENTRY.itemsize // 8
 SERIAL_WORD, CREATED_WORD, STARTED_WORD, ENDED_WORD, WAITED_WORD = range(5)
 PAIRING_WORD, SPEC_WORD, SITE_WORD, KIND_WORD = 8, 10, 11, 13
