@@ -1,0 +1,118 @@
+"""Runs real MPI jobs: on this host only, under a time limit, leaving no process behind."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+LIMIT = 90
+# The suite's backend, which `make test-ucc` sets.
+BACKEND = os.environ.get("REFCOMM_BACKEND", "mpi")
+
+
+def environment(**settings):
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("REFCOMM_", "PYTEST_"))}
+    env |= {
+        "PYTHONPATH": str(ROOT),
+        "OMPI_MCA_pml": "ob1",
+        "OMPI_MCA_btl": "self,sm",
+        "UCX_TLS": "sm,self",
+        "UCX_NET_DEVICES": "lo",
+        "FI_TCP_IFACE": "lo",
+        "OMP_NUM_THREADS": "1",
+        "OPENBLAS_NUM_THREADS": "1",
+        "REFCOMM_BACKEND": BACKEND,
+    }
+    return env | {name: str(value) for name, value in settings.items()}
+
+
+def launcher(ranks):
+    return [str(ROOT / "scripts" / "mpiexec"), "-n", str(ranks)]
+
+
+def descendants(pid):
+    children = []
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            children += map(int, listing.read_text().split())
+    return children + [grandchild for child in children for grandchild in descendants(child)]
+
+
+class Job:
+    """A job that runs in `folder`. As a context manager, it is killed on the way out if it is still there."""
+
+    def __init__(self, ranks, arguments, folder, **settings):
+        self.folder = Path(folder)
+        self.log = self.folder / "job.log"
+        # Killed jobs leak their session and shared-memory files, so give them a folder that is removed.
+        self.scratch = tempfile.mkdtemp(prefix="refcomm-test-", dir="/dev/shm")
+        env = environment(PYTHON=sys.executable, TMPDIR=self.scratch, **settings)
+        env["OMPI_MCA_btl_sm_backing_directory"] = self.scratch
+        command = [*(launcher(ranks) if ranks else []), sys.executable, *map(str, arguments)]
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(
+                command, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    @property
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    @property
+    def status(self):
+        return self.process.returncode
+
+    def wait(self, limit=LIMIT):
+        try:
+            self.process.wait(limit)
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"the job did not end within {limit} s:\n{self.output}") from None
+        return self
+
+    def until(self, condition, limit=LIMIT):
+        deadline = time.monotonic() + limit
+        while not condition():
+            assert self.process.poll() is None or condition(), f"the job ended early:\n{self.output}"
+            assert time.monotonic() < deadline, f"gave up waiting:\n{self.output}"
+            time.sleep(0.05)
+
+    def kill(self):
+        if self.process.poll() is None:
+            for pid in [*reversed(descendants(self.process.pid)), self.process.pid]:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            self.process.wait()
+
+
+def run(ranks, arguments, folder, limit=LIMIT, **settings):
+    """Run a job to its end. With 0 ranks, there is no launcher."""
+    with Job(ranks, arguments, folder, **settings) as job:
+        return job.wait(limit)
+
+
+def refcomm_command(*arguments):
+    command = [sys.executable, "-m", "refcomm", *map(str, arguments)]
+    return subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=LIMIT)
+
+
+def analyze(path):
+    """The JSON of `refcomm analyze`, whose exit status must suit it."""
+    done = refcomm_command("analyze", path, "--json")
+    assert done.returncode in (0, 1) and not done.stderr, done.stderr
+    document = json.loads(done.stdout)
+    assert done.returncode == bool(document["findings"])
+    return document

@@ -1,0 +1,72 @@
+"""Every rank runs these tests in step. Run them with `mpiexec -n 3 python -m pytest --with-mpi tests/spmd`."""
+
+import os
+import time
+
+import pytest
+from mpi4py import MPI
+
+import refcomm as dist
+
+passed = []
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "huge: moves more than 2 GiB")
+    config.addinivalue_line("markers", "checked: needs the agreement check")
+    config.addinivalue_line("markers", "brief: makes few enough calls to run where each takes a time slice")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        item.add_marker(pytest.mark.mpi)
+
+
+def pytest_runtest_logreport(report):
+    if report.when == "call" and report.passed:
+        passed.append(report.nodeid)
+    if report.failed:
+        # The other ranks would wait for this one, or go on out of step.
+        os.write(2, f"\nFAILED on rank {MPI.COMM_WORLD.rank}: {report.nodeid}\n{report.longreprtext}\n".encode())
+        time.sleep(0.2)
+        MPI.COMM_WORLD.Abort(1)
+        os._exit(1)
+
+
+def pytest_unconfigure():
+    os.write(1, f"rank {MPI.COMM_WORLD.rank} of {MPI.COMM_WORLD.size}: {len(passed)} passed\n".encode())
+
+
+@pytest.fixture(scope="session", autouse=True)
+def world():
+    # refcomm blocks inside MPI only where each rank has a processor. Both ways are tested on any machine.
+    processors = {"plenty": set(range(64)), "few": {0}}.get(os.environ.get("TEST_PROCESSORS"))
+    with pytest.MonkeyPatch.context() as patch:
+        if processors:
+            patch.setattr(os, "sched_getaffinity", lambda pid: processors)
+        dist.init_process_group(timeout=300)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.fixture
+def rank():
+    return MPI.COMM_WORLD.rank
+
+
+@pytest.fixture
+def size():
+    return MPI.COMM_WORLD.size
+
+
+@pytest.fixture(params=[False, True], ids=["sync", "async"])
+def async_op(request):
+    return request.param
+
+
+@pytest.fixture
+def fresh():
+    """A group of all ranks whose counters start at zero."""
+    group = dist.new_group()
+    yield group
+    dist.destroy_process_group(group)

@@ -1,0 +1,129 @@
+"""What each call should give, in plain NumPy, and arrays of every kind to try it on."""
+
+import functools
+
+import ml_dtypes
+import numpy as np
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
+FLOATS = [np.dtype("float16"), BFLOAT16, np.dtype("float32"), np.dtype("float64")]
+COMPLEX = [np.dtype("complex64"), np.dtype("complex128")]
+NUMERIC = [np.dtype(bool), *INTEGERS, *FLOATS, *COMPLEX]
+MOVED_ONLY = [np.dtype(spec) for spec in ("M8[s]", "S5", "U3", "longdouble", [("a", "<i2"), ("b", ">f8", (2,))], "V3")]
+UFUNCS = {
+    "SUM": np.add,
+    "AVG": np.add,
+    "PRODUCT": np.multiply,
+    "MIN": np.minimum,
+    "MAX": np.maximum,
+    "BAND": np.bitwise_and,
+    "BOR": np.bitwise_or,
+    "BXOR": np.bitwise_xor,
+}
+
+
+def reductions(dtype):
+    if dtype in COMPLEX:
+        return ["SUM", "AVG", "PRODUCT"]
+    if dtype in FLOATS:
+        return ["SUM", "AVG", "PRODUCT", "MIN", "MAX"]
+    return [name for name in UFUNCS if name != "AVG"] if dtype in NUMERIC else []
+
+
+def values(seed, dtype, shape):
+    """Integers span their whole range, so that sums wrap. Floats are exact in any order of reduction."""
+    random = np.random.default_rng(seed)
+    if dtype in INTEGERS:
+        return np.asarray(random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True))
+    if dtype.kind == "b":
+        return np.asarray(random.random(shape) < 0.5)
+    numbers = np.asarray(random.integers(-12, 13, shape) / 4)
+    if dtype in COMPLEX:
+        return np.asarray(numbers + 1j * random.integers(-3, 4, shape), dtype)
+    if dtype in FLOATS or dtype.kind == "f":
+        return numbers.astype(dtype)
+    whole = np.asarray(random.integers(0, 999, shape))
+    return whole.astype("S3").view("V3") if dtype == np.dtype("V3") else whole.astype(dtype)
+
+
+def reduce(op, arrays):
+    dtype = arrays[0].dtype
+    wide = [one.astype(np.float32) for one in arrays] if dtype in FLOATS[:2] else arrays
+    with np.errstate(all="ignore"):
+        result = np.asarray(functools.reduce(UFUNCS[op], wide))
+        if op == "AVG" and dtype in COMPLEX:
+            result = result.real / len(arrays) + 1j * (result.imag / len(arrays))
+        elif op == "AVG":
+            result = result / len(arrays)
+        return np.asarray(result).astype(dtype)
+
+
+def assert_same(actual, expected):
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    if expected.dtype == BFLOAT16:
+        actual, expected = actual.astype(np.float32), expected.astype(np.float32)
+    assert actual.shape == expected.shape
+    assert np.array_equal(actual, expected, equal_nan=expected.dtype.kind in "fc"), f"{actual} is not {expected}"
+
+
+class Exporter:
+    """Offers DLPack and nothing else."""
+
+    def __init__(self, inner):
+        self.__dlpack__, self.__dlpack_device__ = inner.__dlpack__, inner.__dlpack_device__
+
+
+def _strided(like):
+    return np.zeros((*like.shape, 3), like.dtype)[..., 1]
+
+
+def _reversed(like):
+    return np.flip(np.zeros_like(like)) if like.ndim else like.copy()
+
+
+def _swapped(like):
+    return np.zeros(like.shape, like.dtype if like.dtype == BFLOAT16 else like.dtype.newbyteorder())
+
+
+def _unaligned(like):
+    return np.ndarray(like.shape, like.dtype, bytearray(like.nbytes + 1), 1)
+
+
+LAYOUTS = {
+    "dense": lambda like: np.zeros(like.shape, like.dtype),
+    "strided": _strided,
+    "fortran": lambda like: np.zeros(like.shape, like.dtype, order="F"),
+    "reversed": _reversed,
+    "swapped": _swapped,
+    "unaligned": _unaligned,
+}
+
+
+class Held:
+    """An array as refcomm is given it (`passed`), and a way to read its logical value back."""
+
+    def __init__(self, content, layout="dense", library="numpy"):
+        self._view = LAYOUTS[layout](content)
+        self._view[...] = content
+        self.passed = LIBRARIES[library](self._view)
+
+    def read(self):
+        return self._view
+
+
+def _to_torch(view):
+    import torch
+
+    if view.dtype == BFLOAT16:
+        return torch.from_numpy(view.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(view)
+
+
+LIBRARIES = {
+    "numpy": lambda view: view,
+    "memoryview": memoryview,
+    "dlpack": Exporter,
+    "torch": _to_torch,
+    "torch-dlpack": lambda view: Exporter(_to_torch(view)),
+}

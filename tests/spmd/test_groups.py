@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+import refcomm as dist
+
+pytestmark = pytest.mark.brief
+
+
+def test_the_world(rank, size):
+    assert dist.is_initialized()
+    assert (dist.get_rank(), dist.get_world_size(), dist.get_local_rank()) == (rank, size, rank)
+    assert dist.get_process_group_ranks(dist.group.WORLD) == list(range(size))
+    assert (dist.group.WORLD.rank(), dist.group.WORLD.size(), dist.group.WORLD.group_name) == (rank, size, "0")
+
+
+@pytest.mark.parametrize("local", [False, True])
+def test_global_ranks_and_group_ranks(local, rank, size):
+    members = list(range(size))[:0:-1] or [0]
+    if local and rank not in members:
+        return
+    group = dist.new_group(members, sort_ranks=False, use_local_synchronization=local)
+    data = np.array([rank])
+    if rank not in members:
+        assert group == dist.GroupMember.NON_GROUP_MEMBER
+        assert (dist.get_rank(group), dist.get_world_size(group), dist.recv(data, 1, group)) == (-1, -1, -1)
+        assert dist.all_reduce(data, group=group, async_op=True) is None
+        return
+    assert dist.get_process_group_ranks(group) == members
+    assert dist.get_rank(group) == dist.get_group_rank(group, rank) == members.index(rank)
+    assert dist.get_global_rank(group, 0) == members[0]
+    dist.broadcast(data, members[-1], group)
+    assert data == members[-1]
+    if len(members) > 1 and rank == members[0]:
+        dist.send(data, group=group, group_dst=1)
+    elif len(members) > 1 and rank == members[1]:
+        assert dist.recv(data, group=group) == members[0]
+    dist.monitored_barrier(group)
+    dist.destroy_process_group(group)
+    with pytest.raises(ValueError, match="destroyed"):
+        dist.barrier(group)
+
+
+def test_subgroups(rank, size):
+    width = 2 if size % 2 == 0 else 1
+    own, every = dist.new_subgroups(width)
+    assert len(every) == size // width
+    assert dist.get_process_group_ranks(own) == [rank - rank % width + offset for offset in range(width)]
+    assert dist.get_process_group_ranks(dist.new_subgroups(1, own)[0]) == [rank]
+    assert dist.get_world_size(dist.new_subgroups()[0]) == size
+    own, every = dist.new_subgroups_by_enumeration([list(range(0, size, 2))])
+    assert (own is None) == (rank % 2 == 1)
+
+
+def test_the_users_own_traffic_is_left_alone(rank, size):
+    room = np.zeros(1)
+    request = MPI.COMM_WORLD.Irecv(room, MPI.ANY_SOURCE, MPI.ANY_TAG)
+    dist.batch_isend_irecv(
+        [dist.P2POp(dist.isend, np.ones(1), (rank + 1) % size), dist.P2POp(dist.irecv, np.ones(1), (rank - 1) % size)]
+    )[1].wait()
+    dist.monitored_barrier()
+    assert not request.Test()
+    request.Cancel()
+    request.Wait()
+    dist.barrier()
