@@ -1,22 +1,22 @@
-"""The `refcomm` command. Each subcommand is a module with `add_arguments` and `run`."""
+"""The `refcomm` command. Each module of this package is a subcommand, with `add_arguments` and `run`."""
 
 from __future__ import annotations
 
 import argparse
+import importlib
+import pkgutil
 from collections.abc import Sequence
 
 from refcomm._version import __version__
-from refcomm.cli import analyze
-
-_COMMANDS = {"analyze": analyze}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="refcomm", description="Tools for jobs that run on refcomm.")
     parser.add_argument("--version", action="version", version=f"refcomm {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    modules = {item.name: importlib.import_module(f"{__name__}.{item.name}") for item in pkgutil.iter_modules(__path__)}
+    for name, module in modules.items():
         summary = (module.__doc__ or "").partition("\n")[0]
         module.add_arguments(commands.add_parser(name, help=summary, description=module.__doc__))
     options = parser.parse_args(arguments)
-    return int(_COMMANDS[options.command].run(options))
+    return int(modules[options.command].run(options))
