@@ -3,6 +3,17 @@ import pytest
 pytest.register_assert_rewrite("tests.jobs", "tests.spmd.calls", "tests.spmd.oracle", "tests.faults.harness")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail if any test is skipped")
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if session.config.getoption("--no-skips") and reporter and reporter.stats.get("skipped"):
+        reporter.write_line("\nTests were skipped, and --no-skips is set.", red=True)
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
 def pytest_ignore_collect(collection_path, config):
     # tests/test_spmd.py runs this folder under mpiexec.
     if collection_path.name == "spmd" and not config.getoption("--with-mpi"):

@@ -48,14 +48,14 @@ def descendants(pid):
 class Job:
     """A job that runs in `folder`. As a context manager, it is killed on the way out if it is still there."""
 
-    def __init__(self, ranks, arguments, folder, **settings):
+    def __init__(self, ranks, arguments, folder, wrapper=(), **settings):
         self.folder = Path(folder)
         self.log = self.folder / "job.log"
         # Killed jobs leak their session and shared-memory files, so give them a folder that is removed.
         self.scratch = tempfile.mkdtemp(prefix="refcomm-test-", dir="/dev/shm")
         env = environment(PYTHON=sys.executable, TMPDIR=self.scratch, **settings)
         env["OMPI_MCA_btl_sm_backing_directory"] = self.scratch
-        command = [*(launcher(ranks) if ranks else []), sys.executable, *map(str, arguments)]
+        command = [*wrapper, *(launcher(ranks) if ranks else []), sys.executable, *map(str, arguments)]
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
                 command, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True

@@ -6,24 +6,25 @@ import pytest
 
 from tests import jobs
 
-# Without the large arrays, which the plain runs cover.
-QUICK = ["-m", "not huge"]
+# What is slow runs in one launch or two.
+SMALL = "not huge and not large and not torch"
 
 
 @pytest.mark.parametrize(
-    ("ranks", "options", "settings"),
+    ("ranks", "selection", "settings"),
     [
-        pytest.param(1, QUICK, {}, id="1"),
-        pytest.param(2, [], {"TEST_PROCESSORS": "plenty"}, id="2"),
-        pytest.param(3, QUICK, {}, id="3"),
-        pytest.param(4, QUICK, {"TEST_PROCESSORS": "few"}, id="4"),
-        pytest.param(3, ["-m", "brief"], {"TEST_PROCESSORS": "plenty"}, id="3-blocking"),
-        pytest.param(2, QUICK, {"REFCOMM_TOPOLOGY": "network", "TEST_PROCESSORS": "plenty"}, id="2-network"),
-        pytest.param(3, ["-m", "not huge and not checked"], {"REFCOMM_CHECK": 0}, id="3-unchecked"),
+        pytest.param(2, "", {"TEST_PROCESSORS": "plenty"}, id="2"),
+        pytest.param(3, "not huge", {}, id="3"),
+        pytest.param(4, SMALL, {"TEST_PROCESSORS": "few"}, id="4"),
+        pytest.param(1, SMALL, {}, id="1"),
+        pytest.param(3, "brief", {"TEST_PROCESSORS": "plenty"}, id="3-blocking"),
+        pytest.param(2, SMALL, {"REFCOMM_TOPOLOGY": "network", "TEST_PROCESSORS": "plenty"}, id="2-network"),
+        pytest.param(3, f"{SMALL} and not checked", {"REFCOMM_CHECK": 0}, id="3-unchecked"),
     ],
 )
-def test_suite(ranks, options, settings, tmp_path):
-    arguments = ["-m", "pytest", "--with-mpi", "-q", "-x", "-p", "no:xdist", *options, jobs.ROOT / "tests" / "spmd"]
+def test_suite(ranks, selection, settings, tmp_path):
+    options = ["--with-mpi", "-q", "-x", "-p", "no:xdist", "-m", selection]
+    arguments = ["-m", "pytest", *options, jobs.ROOT / "tests" / "spmd"]
     job = jobs.run(ranks, arguments, tmp_path, limit=600, **settings)
     assert job.status == 0, job.output
     # Every rank must have run tests: a launch that is wrong makes them skip.

@@ -197,11 +197,17 @@ def _doubt(run: Run, kind: str, ranks: list[int], age: float) -> str | None:
     unrecorded = [rank for rank, record in zip(ranks, records, strict=True) if not record and rank not in run.silent]
     if unrecorded and len(ranks) > 1:
         return f"there is no whole record of {name_ranks(unrecorded)}"
-    if not run.over or age >= STALL_AGE or not all(record and record.presence == ALIVE for record in records):
+    if not run.over or not all(record and record.presence == ALIVE for record in records):
         return None
     if kind == "missing":
-        return "the job was ended while it was still making progress"
-    return f"the job was killed, and any of {name_ranks(ranks)} may have died first" if len(ranks) > 1 else None
+        return "the job was ended while it was still making progress" if age < STALL_AGE else None
+    # All died within moments. A rank that was not waiting may have died first, whether or not it was awaited.
+    at_work = [
+        rank
+        for rank, record in run.records.items()
+        if not record.ending and not any(call.is_open and call.blocks for call in record.calls)
+    ]
+    return f"the job was killed, and any of {name_ranks(at_work)} may have died first" if len(at_work) > 1 else None
 
 
 def _deadlock(graph: WaitGraph, cycle: list[int]) -> Finding:

@@ -65,6 +65,10 @@ class Mailbox:
         for body in own:
             yield self.rank, json.loads(body)
 
+    @property
+    def is_receiving(self) -> bool:
+        return bool(self._arriving)
+
     def close_with_peers(self, flag: bool, any_flag: list[bool]) -> Steps:
         """Ends once every rank has come here and no letter is under way. Says whether any rank raised its flag."""
         flags = np.array([flag], np.int32)

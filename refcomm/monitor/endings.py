@@ -27,7 +27,10 @@ def pending_end(view: View, timeout: float) -> tuple[str, float] | None:
     blamed = {
         rank for record in records.values() for text in record.state.get("broken", {}).values() for rank in unfold(text)
     }
-    holding = staying or sorted(run.silent)
+    # Ranks that are ready to leave still cannot, if the link to one of them is cut.
+    holding = staying or [rank for rank in range(run.world_size) if rank not in view.answered]
+    mute = run.silent if staying else set(holding)
+    broken = any(record.state.get("broken") for record in records.values())
     if not holding or (len(staying) == run.world_size and not raised and not stuck):
         return None
 
@@ -35,9 +38,9 @@ def pending_end(view: View, timeout: float) -> tuple[str, float] | None:
         reason, grace = f"{name_ranks(stuck)} cannot be given the error inside a blocking MPI call", 0.0
     elif raised:
         reason, grace = f"{name_ranks(raised)} raised an exception", AFTER_AN_EXCEPTION
-    elif blamed and all(rank in blamed or rank in run.silent for rank in holding):
+    elif broken and all(rank in blamed or rank in mute for rank in holding):
         reason, grace = f"a group has failed, and all but {name_ranks(holding)} have finished", FOR_A_CULPRIT
-    elif run.silent.issuperset(holding):
+    elif mute.issuperset(holding):
         # A rank that holds the GIL in a long computation is mute too, and healthy.
         states = [processes.process_state(records[rank].identity) if rank in records else None for rank in holding]
         if processes.RUNNING in states:

@@ -36,6 +36,7 @@ _FLUSH_EVERY = 2.0
 # How long past its deadline a call waits for the job's verdict before this rank passes its own.
 _VERDICT_PATIENCE, _BARRIER_PATIENCE = 4.0, 0.8
 _LAST_WORDS_PATIENCE = 3.0
+_CATCH_UP_PATIENCE = 0.5
 _STUCK_AFTER = 1.5
 _POLLING_LASTS = 2.0
 
@@ -118,9 +119,14 @@ class Watchdog:
 
     def catch_up(self) -> None:
         """Read the post now. A rank that was stopped or held the GIL may have been given up on meanwhile."""
-        with self._ticking:
-            if not self.closed.is_set():
-                self._tick()
+        deadline = time.monotonic() + _CATCH_UP_PATIENCE
+        while time.monotonic() < deadline:
+            with self._ticking:
+                if not self.closed.is_set():
+                    self._tick()
+                if not self._mailbox.is_receiving:
+                    return
+            time.sleep(_BUSY_TICK)
 
     def _run(self) -> None:
         while not self.closed.is_set():
@@ -155,7 +161,9 @@ class Watchdog:
         self._look_at_self(now)
         for sender, letter in self._mailbox.collect():
             self._read(sender, letter, now)
-        self.fresh_until = time.monotonic_ns() + 300_000_000
+        # A long letter takes several exchanges, and it may be the one that breaks a group.
+        if not self._mailbox.is_receiving:
+            self.fresh_until = time.monotonic_ns() + 300_000_000
         while self._outbox:
             failure = self._outbox.popleft()
             for rank in self._tracker.ledgers[failure.group].ranks:

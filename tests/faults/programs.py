@@ -188,6 +188,17 @@ def stopped_inside_the_transfer():
     dist.all_reduce(data)
 
 
+def link_is_cut():
+    from tests.faults import loopback
+
+    steps(2)
+    time.sleep(0.5)
+    if IS_ODD:
+        loopback.switch(False)
+    time.sleep(0.5)
+    step()
+
+
 def dies(how):
     steps(2)
     if IS_ODD:

@@ -3,11 +3,14 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
 
 from tests import jobs
+from tests.faults import loopback
 from tests.faults.harness import at
 
 
@@ -55,6 +58,22 @@ def test_a_stall_inside_a_blocking_call_ends_the_job(run):
     job = run("stopped_inside_the_transfer", 2, odd=0, REFCOMM_TIMEOUT=3, TEST_PROCESSORS="plenty")
     assert "inside all_reduce #2" in job.output and "ending the job" in job.output
     job.assert_verdict("unresponsive", [0])
+
+
+def test_a_cut_link_blames_no_ranks_code(run):
+    private = ["unshare", "--map-root-user", "--net", sys.executable, loopback.__file__]
+    over_tcp = {
+        "OMPI_MCA_btl": "self,tcp",
+        "OMPI_MCA_btl_tcp_if_include": "lo",
+        "MPIR_CVAR_NOLOCAL": 1,
+        "UCX_TLS": "tcp,self",
+    }
+    settings = {"HOST_NETWORK": os.readlink("/proc/self/ns/net"), "REFCOMM_TOPOLOGY": "network", "REFCOMM_TIMEOUT": 3}
+    if subprocess.run([*private, "true"], env=jobs.environment(**settings)).returncode:
+        pytest.skip("needs network namespaces")
+    job = run("link_is_cut", 2, odd=1, wrapper=private, **over_tcp, **settings)
+    job.assert_raised("DistTimeoutError", [], [0, 1], "every rank has made its call")
+    job.assert_verdict("transport", [])
 
 
 def test_the_partner_of_a_late_rank_is_a_victim(run):

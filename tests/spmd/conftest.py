@@ -1,5 +1,6 @@
 """Every rank runs these tests in step. Run them with `mpiexec -n 3 python -m pytest --with-mpi tests/spmd`."""
 
+import importlib.util
 import os
 import time
 
@@ -13,6 +14,8 @@ passed = []
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "huge: moves more than 2 GiB")
+    config.addinivalue_line("markers", "large: moves tens of megabytes")
+    config.addinivalue_line("markers", "torch: imports PyTorch, which is slow")
     config.addinivalue_line("markers", "checked: needs the agreement check")
     config.addinivalue_line("markers", "brief: makes few enough calls to run where each takes a time slice")
 
@@ -20,6 +23,8 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     for item in items:
         item.add_marker(pytest.mark.mpi)
+        if item.get_closest_marker("torch") and not importlib.util.find_spec("torch"):
+            item.add_marker(pytest.mark.skip(reason="needs PyTorch"))
 
 
 def pytest_runtest_logreport(report):

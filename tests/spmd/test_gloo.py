@@ -11,13 +11,15 @@ import refcomm as dist
 from tests.spmd import oracle
 from tests.spmd.calls import Call
 
-torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.torch
 NAMES = ["broadcast", "all_reduce", "all_reduce_coalesced", "all_gather", "all_gather_single", "all_gather_coalesced"]
 NAMES += ["gather", "scatter", "reduce_scatter", "reduce_scatter_single", "all_to_all_single", "all_to_all_splits"]
 
 
 @pytest.fixture(scope="module")
 def gloo():
+    import torch
+
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     rank, size = dist.get_rank(), dist.get_world_size()
     folder = [tempfile.mkdtemp() if rank == 0 else None]

@@ -3,7 +3,6 @@
 import array
 import ctypes
 import functools
-import importlib.util
 import random
 
 import numpy as np
@@ -14,7 +13,7 @@ from tests.spmd import oracle
 from tests.spmd.calls import MOVING, REDUCING, Call
 
 EVERY = REDUCING + MOVING
-needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+needs_torch = pytest.mark.torch
 
 
 @pytest.mark.brief
@@ -48,6 +47,7 @@ def test_ranks_may_differ_in_layout(name, rank):
             Call(name, ("int16", "float64")[turn % 2], shape, seed=turn, hold=hold).start().check()
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("name", EVERY)
 @pytest.mark.parametrize(("dtype", "op"), [("float32", "AVG"), ("int16", "SUM")])
 def test_arrays_of_several_segments(name, dtype, op, rank):
@@ -55,6 +55,7 @@ def test_arrays_of_several_segments(name, dtype, op, rank):
     Call(name, dtype, (301, 7, 143), op, seed=1, hold=hold).start(async_op=dtype == "int16").check()
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("name", ["broadcast", "gather", "all_to_all_splits"])
 def test_arrays_of_several_chunks(name, rank):
     hold = functools.partial(oracle.Held, layout=("strided", "dense")[rank % 2])

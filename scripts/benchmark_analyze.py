@@ -1,0 +1,57 @@
+"""Time `refcomm analyze` on made-up runs of many ranks, with 2,000 calls each and one rank that never came."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from refcomm.records.layout import COUNTERS_USED_WORD, HEADER_BYTES
+from tests import jobs
+from tests.simulation import SECOND, enter, new_tracker
+
+CALLS = 2000
+
+
+def write_run(folder, size):
+    """Two ranks are played through the tracker. The others get a copy of all but the header."""
+    epoch, bodies = time.monotonic_ns(), []
+    for late in (False, True):
+        tracker = new_tracker(folder / "models", int(late), size, epoch=epoch)
+        world = tracker.open_group("0", "default_pg", range(size), 1800.0)
+        for call in range(CALLS - 1):
+            tracker.leave(enter(tracker, world, "all_reduce", 1 + call % 50))
+        if not late:
+            enter(tracker, world, "all_reduce")
+        tracker.note(ending={"how": "terminated"})
+        memory = tracker.writer.memory
+        pages = [(offset, memory[offset : offset + 4096]) for offset in range(HEADER_BYTES, len(memory), 4096)]
+        bodies.append([(offset, page) for offset, page in pages if any(page)])
+    for rank in range(size):
+        tracker = new_tracker(folder / "run", rank, size, epoch=epoch)
+        body = bodies[rank == size // 3]
+        for offset, page in body:
+            tracker.writer.memory[offset : offset + len(page)] = page
+        tracker.writer.words[COUNTERS_USED_WORD] = 1
+        tracker.beat(epoch + 600 * SECOND)
+        tracker.writer.close()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sizes", type=int, nargs="*", default=[1024, 10_240], help="each rank takes 2 MB of disk")
+    for size in parser.parse_args().sizes:
+        with tempfile.TemporaryDirectory() as folder:
+            write_run(Path(folder), size)
+            began = time.perf_counter()
+            command = [sys.executable, "-m", "refcomm", "analyze", f"{folder}/run"]
+            usage = os.wait4(subprocess.Popen(command, env=jobs.environment()).pid, 0)[2]
+            print(f"{size} ranks: {time.perf_counter() - began:.1f} s, {usage.ru_maxrss / 1024:.0f} MB\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""The examples in the docs, the demo, and the package as a user installs it."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests import jobs
+
+PAGES = [jobs.ROOT / "README.md", *sorted((jobs.ROOT / "docs").glob("*.md"))]
+EXAMPLES = {
+    f"{page.name}-{number}": code
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE), 1)
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_example(name, tmp_path):
+    if "import torch" in EXAMPLES[name]:
+        pytest.importorskip("torch")
+    (tmp_path / "example.py").write_text(EXAMPLES[name])
+    job = jobs.run(2, ["example.py"], tmp_path)
+    assert job.status == 0, job.output
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_demo(tmp_path):
+    job = jobs.run(0, [jobs.ROOT / "examples" / "demo.py"], tmp_path, limit=300)
+    assert job.status == 0 and "Each fault was named" in job.output, job.output
+
+
+def test_an_installed_copy_runs_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(jobs.ROOT / "refcomm", source / "refcomm")
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(jobs.ROOT / name, source)
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source], check=True)
+    assert (site / "refcomm" / "py.typed").exists() and (site / "bin" / "refcomm").exists()
+    assert len(list(site.glob("refcomm/**/*.py"))) == len(list(source.glob("refcomm/**/*.py")))
+    job = jobs.run(2, [jobs.ROOT / "examples" / "train.py"], tmp_path, PYTHONPATH=site)
+    assert job.status == 0 and "2 ranks: accuracy" in job.output, job.output

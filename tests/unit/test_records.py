@@ -1,0 +1,166 @@
+"""The record format, and what `refcomm analyze` makes of files that are not as they should be."""
+
+import errno
+import json
+import os
+import random
+import shutil
+import struct
+import subprocess
+import sys
+import tarfile
+
+import pytest
+
+from refcomm.cli import main
+from refcomm.records import layout
+from refcomm.records.flight_recorder import to_dump
+from refcomm.records.reader import read_file
+from tests import generator, jobs
+from tests.simulation import enter, new_tracker, simulate
+
+BUSY = 4
+
+
+@pytest.fixture
+def run(tmp_path):
+    """A hung run, and its culprit."""
+    program = generator.generate(BUSY, 5)
+    program.ring = 16
+    simulate(program, tmp_path / "run", 0)
+    return tmp_path / "run", program.culprits[0]
+
+
+@pytest.fixture
+def analyze(capsys):
+    def call(path):
+        status = main(["analyze", str(path), "--json"])
+        out, err = capsys.readouterr()
+        return status, json.loads(out) if out else err
+
+    return call
+
+
+def patch(path, offset, data):
+    with path.open("r+b") as file:
+        file.seek(offset)
+        file.write(data)
+
+
+def test_a_run_stored_in_format_1_0_opens_whole(tmp_path, analyze):
+    with tarfile.open(jobs.ROOT / "tests" / "samples" / "format-1.0.tar.xz") as archive:
+        for member in archive:
+            (tmp_path / member.name).write_bytes(archive.extractfile(member).read())
+    status, report = analyze(tmp_path)
+    assert (status, report["world_size"], report["calls"], report["notes"]) == (1, 4, 13, [])
+    (finding,) = report["findings"]
+    assert [finding[key] for key in ("kind", "culprits", "waiting", "group")] == ["missing", [3], [0, 1, 2], "2"]
+    entries = to_dump(read_file(tmp_path / "rank-0.rec"))["entries"]
+    assert [entry["profiling_name"] for entry in entries] == ["mpi:new_group"] * 2 + ["mpi:all_reduce", "mpi:barrier"]
+    assert (entries[2]["input_sizes"], entries[2]["frames"][0]["name"]) == ([[4]], "step")
+
+
+def test_it_needs_no_mpi(run):
+    program = "import sys; sys.modules['mpi4py'] = None; from refcomm.cli import main; sys.exit(main(sys.argv[1:]))"
+    done = subprocess.run(
+        [sys.executable, "-c", program, "analyze", run[0].parent],
+        env=jobs.environment(),
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stderr) == (1, "") and f"for rank {run[1]}." in done.stdout
+
+
+@pytest.mark.parametrize("name", ["absent", "empty", "file", "junk"])
+def test_input_that_cannot_be_read(tmp_path, analyze, name):
+    for folder in ("empty", "junk"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "file").touch()
+    (tmp_path / "junk" / "rank-0.rec").write_text("not a record")
+    status, message = analyze(tmp_path / name)
+    assert status == 2 and name in message
+
+
+def test_foreign_files_and_copies_are_set_aside(run, analyze, tmp_path):
+    folder, culprit = run
+    new_tracker(tmp_path / "other", 1, 2, run_id="other").writer.close()
+    shutil.copy(tmp_path / "other" / "rank-1.rec", folder / "stray.rec")
+    shutil.copy(folder / "rank-0.rec", folder / "rank-0 (copy).rec")
+    (folder / "._rank-0.rec").write_bytes(b"\0\5\26\7")
+    (folder / "notes.txt").touch()
+    _, report = analyze(folder)
+    assert [finding["culprits"] for finding in report["findings"]] == [[culprit]]
+    assert len(report["notes"]) == 3 and "another run" in str(report["notes"])
+
+
+def test_a_newer_minor_version_is_read_and_a_newer_major_is_named(run, analyze):
+    folder, culprit = run
+    paths = sorted(folder.iterdir())
+    for path in paths:
+        patch(path, 12, struct.pack("<I", 7))
+    assert analyze(folder)[1]["findings"][0]["culprits"] == [culprit]
+    for path in paths:
+        patch(path, 8, struct.pack("<I", 2))
+    status, message = analyze(folder)
+    assert status == 2 and "format version 2.7" in message
+
+
+def test_a_half_written_entry_is_left_out(tmp_path):
+    tracker = new_tracker(tmp_path, 0, 1)
+    world = tracker.open_group("0", "default_pg", [0], 1.0)
+    for _ in range(3):
+        tracker.leave(enter(tracker, world, "barrier"))
+    tracker.writer.words[tracker.cursor - 1] = 0
+    record = read_file(tracker.writer.path)
+    assert [call.collective_seq for call in record.calls] == [1, 2]
+    assert record.damage == ["1 half-written entry was left out"]
+
+
+def test_the_file_is_bounded_and_open_calls_outnumbering_the_ring_are_kept(tmp_path):
+    tracker = new_tracker(tmp_path, 0, 2, ring=4)
+    size, world = tracker.writer.path.stat().st_size, tracker.open_group("0", "default_pg", [0, 1], 1.0)
+    tickets = [enter(tracker, world, "recv", peer=1, tag=tag) for tag in range(6)]
+    for tag in range(10_000):
+        tracker.leave(enter(tracker, world, "send", length=tag, peer=1, tag=tag))
+    record = tracker.read(whole=False)
+    assert [(call.op, call.tag) for call in record.calls if call.is_open] == [("recv", tag) for tag in range(6)]
+    assert sum(sent for sent, _ in record.channels["0", 1].values()) == 10_000
+    for ticket in tickets:
+        tracker.leave(ticket)
+    assert not tracker.open_tickets() and tracker.writer.path.stat().st_size == size
+
+
+def test_a_full_disk_leaves_the_record_in_memory(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "posix_fallocate", full)
+    tracker = new_tracker(tmp_path, 0, 1)
+    enter(tracker, tracker.open_group("0", "default_pg", [0], 1.0), "barrier")
+    assert "No space left" in tracker.writer.problem and not list(tmp_path.iterdir())
+    assert tracker.read(whole=True).calls_made == 1
+
+
+def test_fuzzed_files_never_crash_the_reader(run, analyze):
+    folder, culprit = run
+    originals = {path: path.read_bytes() for path in folder.iterdir()}
+    sections = layout.plan_sections(16, len(originals))
+    starts = [0, *(offset + half for offset, size in sections.values() for half in (0, size // 2))]
+    draw = random.Random(0)
+    for _ in range(600):
+        path = draw.choice(sorted(originals))
+        data, truncate = bytearray(originals[path]), draw.random() < 0.25
+        for _ in range(draw.randint(1, 6)):
+            offset = draw.choice(starts) + draw.randrange(draw.choice([64, 400, 2000]))
+            if truncate:
+                del data[offset:]
+            else:
+                noise = draw.choice([draw.randbytes(1), draw.randbytes(8), b"\xff" * 8, bytes(8), b"\x7f" * 16])
+                data[offset : offset + len(noise)] = noise
+        path.write_bytes(data)
+        status, report = analyze(folder)
+        assert status == 1
+        if truncate:
+            damaged = int(path.stem.partition("-")[2])
+            assert all(set(finding["culprits"]) <= {culprit, damaged} for finding in report["findings"])
+        path.write_bytes(originals[path])
