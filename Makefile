@@ -3,11 +3,14 @@
 MPI ?= auto
 VENV := .venv$(if $(filter auto,$(MPI)),,-$(MPI))
 PY := $(CURDIR)/$(VENV)/bin/python
-MPIEXEC := PYTHON=$(PY) timeout 600 scripts/mpiexec
+MPIEXEC = PYTHON=$(PY) timeout 600 scripts/mpiexec
 # The fault tests mostly sleep, so several run at once. The SPMD launches keep the processors busy.
 SIDE_BY_SIDE := -n 4 --ignore tests/test_spmd.py
 
-.PHONY: demo test lint bench campaign clean
+UCC := $(CURDIR)/.venv-ucc
+CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
+
+.PHONY: demo test test-ucc lint bench bench-ucc campaign clean
 
 demo: $(VENV)/.base
 	$(PY) examples/demo.py
@@ -16,6 +19,11 @@ test: $(VENV)/.test
 	$(PY) -m pytest -q -rs tests/test_spmd.py $(PYTEST_ARGS)
 	$(PY) -m pytest -q -rs tests $(SIDE_BY_SIDE) $(PYTEST_ARGS)
 
+test-ucc: export REFCOMM_BACKEND = ucc
+test-ucc: $(UCC)/.test
+	$(UCC)/bin/python -m pytest -q -rs --no-skips tests/test_spmd.py $(PYTEST_ARGS)
+	$(UCC)/bin/python -m pytest -q -rs --no-skips tests/ucc tests/faults $(SIDE_BY_SIDE) $(PYTEST_ARGS)
+
 lint: $(VENV)/.test
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
@@ -23,6 +31,11 @@ lint: $(VENV)/.test
 
 bench: $(VENV)/.base
 	$(MPIEXEC) -n 2 --bind-to core $(PY) scripts/benchmark.py --memory 1000000
+
+bench-ucc: export REFCOMM_BACKEND = ucc
+bench-ucc: PY = $(UCC)/bin/python
+bench-ucc: $(UCC)/.test
+	$(MPIEXEC) -n 2 --bind-to core $(PY) scripts/benchmark.py
 
 campaign: $(VENV)/.test
 	$(PY) scripts/fault_campaign.py $(CAMPAIGN_ARGS)
@@ -37,3 +50,11 @@ $(VENV)/.base: setup.cfg
 $(VENV)/.test: setup.cfg
 	scripts/make_venv $(VENV) $(MPI) test,lint
 	touch $@ $(VENV)/.base
+
+$(UCC)/.test: setup.cfg
+	@test -n "$(CONDA)" || { echo "UCC comes from conda-forge: put micromamba, mamba or conda on the PATH"; exit 1; }
+	rm -rf $(UCC)
+	$(CONDA) create --yes --quiet --prefix $(UCC) --override-channels --channel conda-forge \
+		python=3.11 pip openmpi ucc=1.8 mpi4py numpy
+	$(UCC)/bin/python -m pip install --quiet --editable ".[test]"
+	touch $@

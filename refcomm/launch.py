@@ -14,7 +14,10 @@ from mpi4py import MPI
 
 from refcomm._version import __version__
 from refcomm.backends.base import Request
-from refcomm.backends.fabric import Fabric, duplicate, share, weave
+from refcomm.backends.communicators import duplicate, share
+from refcomm.backends.fabric import Fabric, weave
+from refcomm.backends.ucc.binding import UccError
+from refcomm.backends.ucc.context import Ucc
 from refcomm.config import Settings, backends_by_device
 from refcomm.errors import DistBackendError, DistTimeoutError
 from refcomm.monitor.log import say
@@ -32,6 +35,7 @@ class Launch:
     identity: Json
     hosts: list[str]
     fabric: Fabric
+    ucc: Ucc
     # One communicator for the watchdogs, and one from which groups are made.
     post: MPI.Intracomm
     nursery: MPI.Intracomm
@@ -56,8 +60,8 @@ def launch(comm: Any, settings: Settings, rank: int, world_size: int) -> Launch:
             raise ValueError(f"{name}: expected {actual}, which is what MPI says, got {given!r}; leave it out")
     try:
         return _drive(_meet(comm, settings), settings, comm.Get_rank())
-    except MPI.Exception as error:
-        raise DistBackendError(f"init_process_group failed in MPI: {error}") from error
+    except (MPI.Exception, UccError) as error:
+        raise DistBackendError(f"init_process_group failed: {error}") from error
 
 
 def _drive(steps: Generator[Request, None, T], settings: Settings, rank: int) -> T:
@@ -122,9 +126,10 @@ def _meet(parent: MPI.Intracomm, settings: Settings) -> Generator[Request, None,
     }
     nursery = yield from duplicate(post)
     control = yield from duplicate(post)
-    fabric = yield from weave(control, backends, settings.topology == "auto" and len(neighbours) == len(hosts))
+    ucc, one_host = Ucc(settings.ucc_library), settings.topology == "auto" and len(neighbours) == len(hosts)
+    fabric = yield from weave(control, range(len(hosts)), backends, one_host, ucc)
     threaded = MPI.Query_thread() == MPI.THREAD_MULTIPLE
-    return Launch(identity, hosts, fabric, post, nursery, threaded, len(neighbours) > usable.bit_count(), settings)
+    return Launch(identity, hosts, fabric, ucc, post, nursery, threaded, len(neighbours) > usable.bit_count(), settings)
 
 
 def _require_agreement(views: list[Json]) -> None:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from refcomm import ops
 from refcomm.backends.base import Direct
 from refcomm.buffers.buffer import Buffer
 from refcomm.buffers.codecs import codec_for
-from refcomm.buffers.dtypes import UINT8, DType
+from refcomm.buffers.dtypes import UINT8, Array, DType
 from refcomm.monitor.tracker import Signature
 from refcomm.ops import Op
 from refcomm.records.layout import BLOCKED, BOUNDED
@@ -43,12 +44,12 @@ class Setting:
 class Plan(Signature):
     """`move` runs when all fingerprints are equal, and `move_anyway` when they differ in nothing that matters."""
 
-    __slots__ = ("checked", "direct", "mode", "move", "move_anyway")
+    __slots__ = ("bind", "checked", "mode", "move", "move_anyway")
 
     def __init__(self, setting: Setting, op: Op, spec: Json, move: Mover, move_anyway: Mover | None = None) -> None:
         super().__init__({"op": op.name, "backend": "mpi", **spec}, setting.rank, setting.text_limit)
-        # What `move` comes to for dense arrays, if that is a single blocking call.
-        self.direct: Direct | None = None
+        # Given a dense array, what `move` comes to for such arrays, if that is a single call of the library.
+        self.bind: Callable[[Array], Direct | None] | None = None
         self.mode = BOUNDED if "timeout" in spec else BLOCKED
         self.checked = setting.check or op.always_checked
         self.move_anyway = move_anyway or move
@@ -98,7 +99,7 @@ def plan_collective(
         plan = Plan(setting, op, spec, anyway if anyway and "sends" in spec else getattr(movement, op.pattern), anyway)
         one_call = "sends" not in spec and 0 < max(b.size for b in (*inputs, *outputs)) <= chunk_length(dtype)
     if one_call and plan.checked and not op.listed and len(inputs) == 1 == len(outputs):
-        plan.direct = backend.bind(op.pattern, codec.op if codec else None, root or 0, dtype.storage)
+        plan.bind = partial(backend.bind, op.pattern, codec.op if codec else None, root or 0)
     return plan
 
 

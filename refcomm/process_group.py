@@ -252,7 +252,7 @@ class Group:
             self.retire(ticket, is_collective, True)
         self.hand_over(error)
         # An interrupt or a lack of memory stays what it is, on the rank where it happened.
-        if isinstance(raised, _Abandoned) or _is_from_mpi(raised):
+        if isinstance(raised, _Abandoned) or _is_from_library(raised):
             raise error from error.__cause__
         raise raised
 
@@ -303,9 +303,9 @@ class Group:
             if cause is not None:
                 place = ticket.site.place.decode(errors="replace")
                 message = f"{spec['op']} on {ledger.about} failed on rank {self.tracker.rank} at {place}: {cause!r}"
-                culprits = [] if _is_from_mpi(cause) else [self.tracker.rank]
+                culprits = [] if _is_from_library(cause) else [self.tracker.rank]
                 finding = Finding(
-                    "transport" if _is_from_mpi(cause) else "unknown", culprits, message, group=ledger.name
+                    "transport" if _is_from_library(cause) else "unknown", culprits, message, group=ledger.name
                 )
                 self.watchdog.tell_peers(local_failure(ledger.name, "DistBackendError", finding, self.tracker.folder))
             if isinstance(ticket.signature, Plan) and ticket.signature.checked:
@@ -360,8 +360,8 @@ class _Abandoned(Exception):
     """The peers gave up on a call before this rank came to it."""
 
 
-def _is_from_mpi(error: BaseException) -> bool:
-    return type(error).__module__.startswith("mpi4py")
+def _is_from_library(error: BaseException) -> bool:
+    return type(error).__module__.startswith(("mpi4py", "refcomm.backends"))
 
 
 def _raising(error: Exception) -> Steps:

@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from refcomm import ops
 from refcomm.analysis import agreement
 from refcomm.backends.base import Steps
-from refcomm.backends.fabric import Fabric, carve, meet, weave
+from refcomm.backends.communicators import carve, meet
+from refcomm.backends.fabric import Fabric, weave
 from refcomm.backends.mailbox import Mailbox
 from refcomm.config import Settings, backends_by_device
 from refcomm.errors import DistError
@@ -45,6 +46,7 @@ class Runtime:
         # And without a watchdog thread, nothing could end a stall inside one.
         self.may_block = launch.threaded and not launch.crowded
         self._nursery = launch.nursery
+        self._ucc = launch.ucc
         self._groups_named = 0
         self._local_groups: Counter[tuple[int, ...]] = Counter()
         self._unseen_error: BaseException | None = None
@@ -96,7 +98,8 @@ class Runtime:
         made: list[tuple[str, Fabric]] = []
 
         def build(name: str, tag: int) -> Steps:
-            fabric = yield from weave(carve(self._nursery, ranks, tag), backends, self._on_one_host(ranks))
+            control = carve(self._nursery, ranks, tag)
+            fabric = yield from weave(control, ranks, backends, self._on_one_host(ranks), self._ucc)
             made.append((name, fabric))
 
         if not local:
@@ -207,12 +210,17 @@ class Runtime:
     def _close(self, clean: bool) -> None:
         self.progress.stop()
         for group in self.groups:
-            if group.pending() or self.tracker.failures:
+            if any(work._is_collective for work in group.pending()) or self.tracker.failures:
                 keep_for_ever(group)
             else:
                 group.setting.fabric.close()
         if not self.tracker.failures:
             self._nursery.Free()
+        # This is collective, so it needs every rank to be in good order.
+        if clean:
+            self._ucc.close()
+        else:
+            keep_for_ever(self._ucc)
         self.groups.clear()
         writer = self.tracker.writer
         if writer.is_remote():

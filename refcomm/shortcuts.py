@@ -17,7 +17,7 @@ from typing import Any
 
 from numpy import may_share_memory, ndarray
 
-from refcomm.backends.base import Direct
+from refcomm.backends.base import Direct, Request, Steps
 from refcomm.buffers.adopt import adopt
 from refcomm.monitor.sites import is_own
 from refcomm.ops import Op
@@ -73,8 +73,9 @@ def _learn(
         splits = (None, None) if op.pattern == "all_to_all" else None
         inputs, outputs = (adopt(send, op.reads, False),), (adopt(recv, op.writes, True),)
         plan = group.plan(op, inputs, outputs, label, reduce_op, root, splits)
+        direct = plan.bind(send) if plan.bind else None
         # Called through `repeat` and a public function.
-        group.shortcuts[key] = _build(group, op, plan, plan.direct, _getframe(3)) if plan.direct else _decline
+        group.shortcuts[key] = _build(group, op, plan, direct, _getframe(3)) if direct else _decline
         return False
 
     # A call whose label or shape never comes again should not pay for a shortcut.
@@ -84,6 +85,10 @@ def _learn(
 
 def _decline(send: Any, recv: Any) -> bool:
     return False
+
+
+def _awaiting(request: Request, *buffers: object) -> Steps:
+    yield request
 
 
 def _build(group: Group, op: Op, plan: Plan, direct: Direct, caller: FrameType) -> Shortcut:
@@ -125,12 +130,15 @@ def _build(group: Group, op: Op, plan: Plan, direct: Direct, caller: FrameType) 
                 if now > watchdog.fresh_until:
                     group.catch_up()
                 ticket.words[ticket.base + STARTED_WORD] = now
-                direct(send, recv)
+                request = direct(send, recv)
         except BaseException as raised:
             group.give_up(ticket, raised, (send, recv), True)
         if not quick:
             inputs, outputs = (adopt(send, op.reads, False),), (adopt(recv, op.writes, True),)
             group.run_here(ticket, group.steps(ticket, plan, inputs, outputs, True, voted=True), True)
+            return True
+        if request is not None:
+            group.run_here(ticket, _awaiting(request, send, recv), True)
             return True
         acquire()
         try:

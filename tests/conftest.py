@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 pytest.register_assert_rewrite("tests.jobs", "tests.spmd.calls", "tests.spmd.oracle", "tests.faults.harness")
@@ -17,5 +19,8 @@ def pytest_sessionfinish(session):
 def pytest_ignore_collect(collection_path, config):
     # tests/test_spmd.py runs this folder under mpiexec.
     if collection_path.name == "spmd" and not config.getoption("--with-mpi"):
+        return True
+    # `make test-ucc` runs this one. Leaving it out is not a skip, so that a skip can always count as a failure.
+    if collection_path.name == "ucc" and os.environ.get("REFCOMM_BACKEND") != "ucc":
         return True
     return None

@@ -19,8 +19,8 @@ class Request(Protocol):
 # A call is a generator that yields each request that it has to wait for. Its frame holds the buffers.
 Steps = Generator[Request, None, None]
 Counts = Sequence[int]
-# A blocking call, given what to send and where to receive, which are the same array for a call in place.
-Direct = Callable[[Array, Array], object]
+# A call that may block, given what to send and where to receive, which are the same array for a call in place.
+Direct = Callable[[Array, Array], Request | None]
 
 
 class Backend(Protocol):
@@ -35,8 +35,8 @@ class Backend(Protocol):
     def supports(self, pattern: str, wire: np.dtype[Any] | None, op: str | None) -> bool:
         """Whether the library computes this correctly."""
 
-    def bind(self, pattern: str, op: str | None, root: int, dtype: np.dtype[Any]) -> Direct | None:
-        """The same as the method `pattern` with `blocking` set and equal shares, with its lookups done already."""
+    def bind(self, pattern: str, op: str | None, root: int, model: Array) -> Direct | None:
+        """The same as the method `pattern` with `blocking` set and equal shares, for arrays like `model`."""
 
     def barrier(self, blocking: bool) -> Request | None: ...
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Generator, Sequence
 from typing import Any
 
@@ -10,8 +9,11 @@ import numpy as np
 from mpi4py import MPI
 
 from refcomm.backends import ballots
-from refcomm.backends.base import Backend, Request, Steps
-from refcomm.backends.mpi import MpiBackend, all_gather_unevenly
+from refcomm.backends.base import Backend, Request
+from refcomm.backends.communicators import duplicate, share
+from refcomm.backends.mpi import MpiBackend
+from refcomm.backends.ucc.backend import UccBackend
+from refcomm.backends.ucc.context import Ucc
 from refcomm.errors import DistBackendError
 
 
@@ -36,57 +38,25 @@ class Fabric:
         return self.control.Irecv(room, MPI.ANY_SOURCE if peer is None else peer, tag)
 
     def close(self) -> None:
-        for backend in {self.mpi, *self.backends.values()}:
+        for backend in dict.fromkeys([*self.backends.values(), self.mpi]):
             backend.close()
         self.control.Free()
 
 
-def duplicate(comm: MPI.Intracomm) -> Generator[Request, None, MPI.Intracomm]:
-    copy, request = comm.Idup()
-    yield request
-    # A subclass of the user's stays behind, and errors become exceptions whatever the parent's handler is.
-    copy = MPI.Intracomm(copy)
-    copy.Set_errhandler(MPI.ERRORS_RETURN)
-    return copy
-
-
-def carve(parent: MPI.Intracomm, ranks: Sequence[int], tag: int) -> MPI.Intracomm:
-    """A communicator of some of `parent`'s ranks. This blocks, so all of them must be known to be here."""
-    everyone = parent.Get_group()
-    members = everyone.Incl(list(ranks))
-    try:
-        return parent.Create_group(members, tag)
-    finally:
-        members.Free()
-        everyone.Free()
-
-
-def meet(comm: MPI.Intracomm, ranks: Sequence[int], tag: int) -> Steps:
-    """A barrier among ranks that share no communicator yet."""
-    own, distance = ranks.index(comm.Get_rank()), 1
-    while distance < len(ranks):
-        sent = comm.Isend(b"", ranks[(own + distance) % len(ranks)], tag)
-        yield comm.Irecv(bytearray(), ranks[own - distance], tag)
-        yield sent
-        distance *= 2
-
-
-def share(comm: MPI.Intracomm, document: object) -> Generator[Request, None, list[Any]]:
-    own = np.frombuffer(json.dumps(document).encode(), np.uint8)
-    own_size, sizes = np.array([len(own)]), np.empty(comm.Get_size(), np.int64)
-    yield comm.Iallgather(own_size, sizes)
-    everyone = np.empty(sizes.sum(), np.uint8)
-    yield all_gather_unevenly(comm, own, everyone, sizes.tolist())
-    return [json.loads(part.tobytes()) for part in np.split(everyone, np.cumsum(sizes)[:-1])]
-
-
-def weave(control: MPI.Intracomm, backends: dict[str, str], one_host: bool) -> Generator[Request, None, Fabric]:
+def weave(
+    control: MPI.Intracomm, ranks: Sequence[int], backends: dict[str, str], one_host: bool, ucc: Ucc
+) -> Generator[Request, None, Fabric]:
     """Build a group's fabric around a communicator that it takes over."""
     data = yield from duplicate(control)
     ballot = (yield from _shared_ballot(control)) if one_host else None
     fabric = Fabric(control, data, ballot or ballots.MessageBallot(control))
     if "ucc" in backends.values():
-        raise DistBackendError('this version of refcomm has no UCC backend; use backend="mpi"')
+        try:
+            backend = UccBackend((yield from ucc.new_team(control, ranks)))
+        except DistBackendError:
+            fabric.close()
+            raise
+        fabric.backends |= {device: backend for device, name in backends.items() if name == "ucc"}
     return fabric
 
 

@@ -56,8 +56,8 @@ class MpiBackend:
     def supports(self, pattern: str, wire: np.dtype[Any] | None, op: str | None) -> bool:
         return True
 
-    def bind(self, pattern: str, op: str | None, root: int, dtype: np.dtype[Any]) -> Direct | None:
-        if dtype not in NATIVE:
+    def bind(self, pattern: str, op: str | None, root: int, model: Array) -> Direct | None:
+        if model.dtype not in NATIVE:
             return None
         comm, how = self.comm, _OPS[op or "SUM"]
         all_reduce = comm.Allreduce

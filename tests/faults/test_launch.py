@@ -24,6 +24,11 @@ def test_a_launcher_whose_tasks_each_see_a_world_of_one(tmp_path):
     assert job.status != 0 and "DistBackendError: srun started 4 tasks" in job.output and "--mpi=" in job.output
 
 
+def test_no_ucc_library(tmp_path):
+    job = jobs.run(2, ["-c", START], tmp_path, REFCOMM_BACKEND="ucc", REFCOMM_UCC_LIBRARY="absent.so")
+    assert job.status != 0 and "ranks 0-1: REFCOMM_UCC_LIBRARY cannot be loaded" in job.output
+
+
 def test_settings_that_must_agree(tmp_path):
     job = jobs.run(3, ["-c", f"{LAUNCHER_RANK}os.environ['REFCOMM_CHECK'] = str(int(rank != 1)); {START}"], tmp_path)
     assert job.status != 0

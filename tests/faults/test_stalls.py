@@ -66,7 +66,8 @@ def test_a_cut_link_blames_no_ranks_code(run):
         "OMPI_MCA_btl": "self,tcp",
         "OMPI_MCA_btl_tcp_if_include": "lo",
         "MPIR_CVAR_NOLOCAL": 1,
-        "UCX_TLS": "tcp,self",
+        "MPIR_CVAR_CH4_NETMOD": "ofi",
+        "FI_PROVIDER": "tcp",
     }
     settings = {"HOST_NETWORK": os.readlink("/proc/self/ns/net"), "REFCOMM_TOPOLOGY": "network", "REFCOMM_TIMEOUT": 3}
     if subprocess.run([*private, "true"], env=jobs.environment(**settings)).returncode:

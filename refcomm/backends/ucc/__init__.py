@@ -1,0 +1,1 @@
+"""The UCC backend: libucc through ctypes, with MPI for start-up."""
