@@ -22,6 +22,7 @@ from refcomm.api.collectives import (
     reduce_scatter_tensor,
     scatter,
 )
+from refcomm.api.gpus import select_gpu
 from refcomm.api.groups import (
     GroupMember,
     destroy_process_group,
@@ -119,6 +120,7 @@ __all__ = [
     "register_logger",
     "scatter",
     "scatter_object_list",
+    "select_gpu",
     "send",
     "send_object_list",
 ]

@@ -28,6 +28,7 @@ class Settings:
     keep_records: bool = False
     buffer_size: int = 2000
     topology: str = "auto"
+    gpu_transfer: str = "auto"
     ucc_library: str | None = None
 
 
@@ -53,6 +54,9 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
     topology = (given.get("REFCOMM_TOPOLOGY") or Settings.topology).lower()
     if topology not in ("auto", "network"):
         raise refuse("REFCOMM_TOPOLOGY", "auto or network")
+    gpu_transfer = (given.get("REFCOMM_GPU_TRANSFER") or Settings.gpu_transfer).lower()
+    if gpu_transfer not in ("auto", "direct", "staged"):
+        raise refuse("REFCOMM_GPU_TRANSFER", "auto, direct or staged")
     backend = (given.get("REFCOMM_BACKEND") or Settings.backend).lower()
     backends_by_device(backend, "REFCOMM_BACKEND")
     return Settings(
@@ -64,6 +68,7 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         keep_records=bool(given.get("REFCOMM_DIR")),
         buffer_size=int(size),
         topology=topology,
+        gpu_transfer=gpu_transfer,
         ucc_library=given.get("REFCOMM_UCC_LIBRARY") or None,
     )
 

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import cast
 
 import numpy as np
 
 from refcomm.analysis import agreement, wording
 from refcomm.analysis.finding import Finding
-from refcomm.backends.base import Request, Steps
+from refcomm.backends.base import Courier, Request, Steps
 from refcomm.buffers.buffer import Buffer, Flat, wrap
+from refcomm.buffers.cuda import Gpu
+from refcomm.buffers.device import on_device
 from refcomm.buffers.dtypes import UINT8
 from refcomm.monitor.failure import mismatch_error
 from refcomm.monitor.tracker import Signature, Ticket, Tracker
 from refcomm.ops import Op
 from refcomm.planning import Setting
-from refcomm.transfer import CHUNK_BYTES, chunk_length
-
-if TYPE_CHECKING:
-    from refcomm.backends.mpi import MpiBackend
+from refcomm.routing import mpi_for
+from refcomm.transfer import CHUNK_BYTES, Buffers, chunk_length, pieces, rooms
 
 OBJECTS = "object"
 
@@ -34,13 +34,16 @@ _ROOM_BYTES = _ENVELOPE.size + _NAME_BYTES + 255 + _INSIDE_BYTES
 
 
 class MessagePlan(Signature):
-    __slots__ = ("dtype_digest", "dtype_name")
+    __slots__ = ("dtype_digest", "dtype_name", "gpu", "mpi")
 
     def __init__(self, setting: Setting, op: Op, buffer: Buffer | None) -> None:
         """`buffer` is None for objects."""
         spec: dict[str, object] = {"op": op.name, "backend": "mpi", "dtype": buffer.dtype.name if buffer else OBJECTS}
         if buffer:
             spec["inputs" if op.pattern == "send" else "outputs"] = [list(buffer.shape)]
+            spec["device"] = buffer.space.name
+        self.gpu = buffer.space if buffer and isinstance(buffer.space, Gpu) else None
+        self.mpi = mpi_for(setting.fabric, self.gpu, setting.gpu_transfer)
         super().__init__(spec, setting.rank, setting.text_limit)
         self.dtype_digest = agreement.digest(spec["dtype"])
         self.dtype_name = str(spec["dtype"]).encode()[:_NAME_BYTES]
@@ -59,9 +62,10 @@ class Post:
     def send(self, ticket: Ticket, plan: MessagePlan, data: Buffer, peer: int, tag: int, pairing: int) -> Steps:
         itemsize = data.dtype.storage.itemsize
         inside, data_tag = b"", 0
-        if data.size * itemsize <= _INSIDE_BYTES:
+        # The envelope goes now, when a GPU may still be writing the data.
+        if data.size * itemsize <= _INSIDE_BYTES and plan.gpu is None:
             inside = data.read(0, data.size).tobytes()
-        else:
+        elif data.size:
             # Data has a tag of its own, because receives with different tags may be served in any order.
             self._data_tag = data_tag = self._data_tag % self._fabric.max_tag + 1
         name, place = plan.dtype_name, ticket.site.place
@@ -70,13 +74,15 @@ class Post:
         )
         request = self._fabric.post_envelope(b"".join((head, name, place, inside)), peer, tag)
         self._tracker.start(ticket)
-        return _send_rest(self._fabric.mpi, request, data, peer, data_tag)
+        steps = _send_rest(plan.mpi, request, data, peer, data_tag)
+        return steps if plan.gpu is None else on_device(plan.gpu, steps, [data])
 
     def receive(
         self,
         ticket: Ticket,
         plan: MessagePlan,
         target: Callable[[int], Buffer],
+        outputs: Buffers,
         peer: int | None,
         tag: int,
         source: list[int],
@@ -84,7 +90,8 @@ class Post:
         """`target` gives the buffer, given the element count that came. The sender's rank is added to `source`."""
         room = bytearray(_ROOM_BYTES)
         request = self._fabric.await_envelope(room, peer, tag)
-        return self._open(ticket, plan, target, tag, source, request, room)
+        steps = self._open(ticket, plan, target, tag, source, request, room)
+        return steps if plan.gpu is None else on_device(plan.gpu, steps, outputs)
 
     def _open(
         self, ticket: Ticket, plan: MessagePlan, target: Callable[[int], Buffer], tag: int, source: list[int],
@@ -106,37 +113,33 @@ class Post:
             self._tracker.keep_verdicts([finding.to_stored_json()])
             raise mismatch_error(finding, self._tracker.folder)
         if data_tag:
-            yield from _receive_data(self._fabric.mpi, data, peer, data_tag)
+            yield from _receive_data(plan.mpi, data, peer, data_tag)
         elif count:
-            data.copy_in(0, np.frombuffer(room, data.dtype.storage, count, inside))
+            data.copy_in(0, data.space.from_host(np.frombuffer(room, data.dtype.storage, count, inside)))
 
 
 def byte_buffer(count: int) -> Buffer:
     return wrap(np.empty(count, np.uint8), UINT8)
 
 
-def _send_rest(mpi: MpiBackend, envelope: Request, data: Flat, peer: int, data_tag: int) -> Steps:
-    if data_tag:
-        step = chunk_length(data.dtype)
-        for start in range(0, data.size, step):
-            yield mpi.send(data.read(start, min(start + step, data.size)), peer, data_tag)
+def _send_rest(mpi: Courier, envelope: Request, data: Flat, peer: int, data_tag: int) -> Steps:
+    for _, values in pieces(mpi, "exchange", False, data, chunk_length(data.dtype)) if data_tag else ():
+        yield cast(Request, mpi.exchange([(peer, values)], (), data_tag, False))
     yield envelope
 
 
-def _receive_data(mpi: MpiBackend, data: Flat, peer: int, data_tag: int) -> Steps:
-    step = chunk_length(data.dtype)
-    for start in range(0, data.size, step):
-        values = data.target(start, min(start + step, data.size))
-        yield mpi.receive(values, peer, data_tag)
+def _receive_data(mpi: Courier, data: Flat, peer: int, data_tag: int) -> Steps:
+    for start, values in rooms(data, chunk_length(data.dtype)):
+        yield cast(Request, mpi.exchange((), [(peer, values)], data_tag, False))
         data.commit(start, values)
 
 
-def _drain(mpi: MpiBackend, count: int, itemsize: int, peer: int, data_tag: int) -> Steps:
+def _drain(mpi: Courier, count: int, itemsize: int, peer: int, data_tag: int) -> Steps:
     """Take a refused message's data, so that its sender is not left waiting."""
     step = max(1, CHUNK_BYTES // itemsize)
     scratch = np.empty(min(step, count) * itemsize, np.uint8)
     for _ in range(0, count, step):
-        yield mpi.receive(scratch, peer, data_tag)
+        yield cast(Request, mpi.exchange((), [(peer, scratch)], data_tag, False))
 
 
 def _contents(dtype: str, count: int) -> str:

@@ -7,17 +7,19 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from refcomm import ops
-from refcomm.backends.base import Direct
-from refcomm.buffers.buffer import Buffer
+from refcomm.backends.base import Backend, Direct
+from refcomm.buffers.buffer import HOST, Buffer
 from refcomm.buffers.codecs import codec_for
+from refcomm.buffers.cuda import Gpu
 from refcomm.buffers.dtypes import UINT8, Array, DType
 from refcomm.monitor.tracker import Signature
 from refcomm.ops import Op
 from refcomm.records.layout import BLOCKED, BOUNDED
 from refcomm.records.model import Json
+from refcomm.routing import route
 from refcomm.transfer import Buffers, Movement, Mover, Reduction, chunk_length
 
 if TYPE_CHECKING:
@@ -39,12 +41,13 @@ class Setting:
     check: bool
     one_host: bool
     text_limit: int
+    gpu_transfer: str
 
 
 class Plan(Signature):
-    """`move` runs when all fingerprints are equal, and `move_anyway` when they differ in nothing that matters."""
+    """`move` runs when all fingerprints are equal, and `move_anyway`, on MPI, if they differ harmlessly."""
 
-    __slots__ = ("bind", "checked", "mode", "move", "move_anyway")
+    __slots__ = ("bind", "checked", "gpu", "mode", "move", "move_anyway")
 
     def __init__(self, setting: Setting, op: Op, spec: Json, move: Mover, move_anyway: Mover | None = None) -> None:
         super().__init__({"op": op.name, "backend": "mpi", **spec}, setting.rank, setting.text_limit)
@@ -53,8 +56,8 @@ class Plan(Signature):
         self.mode = BOUNDED if "timeout" in spec else BLOCKED
         self.checked = setting.check or op.always_checked
         self.move_anyway = move_anyway or move
-        # Unchecked, a rank cannot know that the others' fingerprints equal its own.
-        self.move = move if self.checked else self.move_anyway
+        self.move = move
+        self.gpu: Gpu | None = None
 
 
 def check_label(label: object) -> Json:
@@ -81,25 +84,29 @@ def plan_collective(
     if root is not None:
         spec["root"] = setting.ranks[root]
     codec = codec_for(dtype, reduce_op, len(setting.ranks)) if op.reduces else None
-    fabric = setting.fabric
-    backend = fabric.backends["cpu"]
-    if not backend.supports(op.pattern, codec.wire if codec else None, codec.op if codec else None):
-        backend = fabric.mpi
-    spec["backend"] = backend.name
+    gpu = _common_gpu(op, inputs, outputs)
+    chosen = route(setting.fabric, gpu, op.pattern, codec, setting.gpu_transfer, setting.check)
+    spec |= {"backend": chosen.backend.name, "device": (gpu or HOST).name}
+    spec |= {"reduce_op": reduce_op.name} if codec else {}
+    spec |= {"by_ucc_pointer": True} if chosen.by_ucc_pointer else {}
+    segment = _SEGMENT_BYTES[setting.one_host] // codec.wire.itemsize if codec else chunk_length(dtype)
 
-    if codec is not None:
-        spec["reduce_op"] = reduce_op.name
-        segment = _SEGMENT_BYTES[setting.one_host] // codec.wire.itemsize
-        reduction = Reduction(backend, codec, segment, setting.rank, root or 0, counts)
-        plan = Plan(setting, op, spec, getattr(reduction, op.pattern))
-        one_call = codec.is_plain and 0 < inputs[0].size <= segment
-    else:
-        movement = Movement(backend, fabric.mpi, dtype, setting.rank, root or 0, counts, expects, op.listed)
-        anyway = movement.all_to_all_unevenly if op.pattern == "all_to_all" else None
-        plan = Plan(setting, op, spec, anyway if anyway and "sends" in spec else getattr(movement, op.pattern), anyway)
-        one_call = "sends" not in spec and 0 < max(b.size for b in (*inputs, *outputs)) <= chunk_length(dtype)
-    if one_call and plan.checked and not op.listed and len(inputs) == 1 == len(outputs):
-        plan.bind = partial(backend.bind, op.pattern, codec.op if codec else None, root or 0)
+    def mover(backend: Backend, all_alike: bool) -> Mover:
+        """`all_alike` is whether every rank is known to have the same fingerprint."""
+        carrier: object = (
+            Reduction(backend, codec, segment, setting.rank, root or 0, counts)
+            if codec
+            else Movement(backend, chosen.mpi, dtype, setting.rank, root or 0, counts, expects, op.listed)
+        )
+        uneven = op.pattern == "all_to_all" and ("sends" in spec or not all_alike)
+        return cast(Mover, getattr(carrier, "all_to_all_unevenly" if uneven else op.pattern))
+
+    plan = Plan(setting, op, spec, mover(chosen.backend, setting.check), mover(chosen.mpi, False))
+    plan.gpu = gpu
+    single = not op.listed and len(inputs) == 1 == len(outputs) and "sends" not in spec
+    one_call = single and 0 < max(inputs[0].size, outputs[0].size) <= segment and (codec is None or codec.is_plain)
+    if one_call and plan.checked and not gpu:
+        plan.bind = partial(chosen.backend.bind, op.pattern, codec.op if codec else None, root or 0)
     return plan
 
 
@@ -210,6 +217,18 @@ def _common_dtype(op: Op, inputs: Buffers, outputs: Buffers) -> DType:
                     f"{where}: expected dtype {first.name}, as the call's other arrays have, got {buffer.dtype.name}"
                 )
     return first
+
+
+def _common_gpu(op: Op, inputs: Buffers, outputs: Buffers) -> Gpu | None:
+    first = (inputs or outputs)[0].space
+    for name, buffers in ((op.reads, inputs), (op.writes, outputs)):
+        for index, buffer in enumerate(buffers):
+            if buffer.space is not first:
+                where = f"{name}[{index}]" if len(buffers) > 1 else name
+                raise ValueError(
+                    f"{where}: expected an array on {first.name}, like the others, got one on {buffer.space.name}"
+                )
+    return first if isinstance(first, Gpu) else None
 
 
 def _squeezed(buffer: Buffer) -> list[int]:

@@ -12,6 +12,7 @@ from refcomm.analysis import agreement
 from refcomm.analysis.finding import Finding
 from refcomm.backends.base import Steps
 from refcomm.buffers.buffer import Buffer
+from refcomm.buffers.device import on_device
 from refcomm.errors import DistBackendError, DistError
 from refcomm.messages import MessagePlan, Post
 from refcomm.monitor.failure import local_failure, mismatch_error
@@ -123,13 +124,19 @@ class Group:
         return work
 
     def steps(
+        self, ticket: Ticket, plan: Plan, inputs: Buffers, outputs: Buffers, may_block: bool, voted: bool = False
+    ) -> Steps:
+        steps = self._check_and_move(ticket, plan, inputs, outputs, may_block, voted)
+        return steps if plan.gpu is None else on_device(plan.gpu, steps, (*inputs, *outputs))
+
+    def _check_and_move(
         self,
         ticket: Ticket,
         plan: Plan,
         inputs: Buffers,
         outputs: Buffers,
         may_block: bool,
-        voted: bool = False,
+        voted: bool,
     ) -> Steps:
         """Check the call with the other ranks, then move its data."""
         move, blocking, ballot = plan.move, False, self.ballot
@@ -142,6 +149,7 @@ class Group:
             if not ballot.agreed:
                 yield from self._compare(ticket)
                 move = plan.move_anyway
+                self.tracker.amend(ticket, plan.spec | {"backend": "mpi"})
         if self.tracker.start(ticket) > self.watchdog.fresh_until and blocking:
             self.catch_up()
         yield from move(inputs, outputs, blocking)
@@ -199,7 +207,7 @@ class Group:
             mode, sender = (UNWATCHED if async_op else BLOCKED, ANY_SOURCE if peer is None else self.ranks[peer])
             ticket = self.tracker.prepare(self.ledger, plan, _getframe(1))
             self.tracker.enter(ticket, mode, RECV, sender, tag, 0)
-            steps = self._posted(self._post.receive, ticket, plan, target, peer, tag, source)
+            steps = self._posted(self._post.receive, ticket, plan, target, outputs, peer, tag, source)
         if async_op:
             return self._adopt(ticket, steps, outputs, source)
         self.run_here(ticket, steps, False)

@@ -86,7 +86,15 @@ class Runtime:
 
     def _setting(self, fabric: Fabric, ranks: Sequence[int]) -> Setting:
         limit = self.tracker.writer.text_limit
-        return Setting(fabric, ranks, ranks.index(self.rank), self.settings.check, self._on_one_host(ranks), limit)
+        return Setting(
+            fabric,
+            ranks,
+            ranks.index(self.rank),
+            self.settings.check,
+            self._on_one_host(ranks),
+            limit,
+            self.settings.gpu_transfer,
+        )
 
     def _on_one_host(self, ranks: Sequence[int]) -> bool:
         return self.settings.topology == "auto" and len({self.hosts[rank] for rank in ranks}) == 1

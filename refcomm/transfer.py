@@ -9,17 +9,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-import numpy as np
-
-from refcomm.backends.base import Backend, Request, Steps
+from refcomm.backends.base import Backend, Courier, Request, Steps
+from refcomm.backends.staging import DeviceBackend, Pieces
 from refcomm.buffers.buffer import Buffer, Flat, join, overlap, snapshot
-from refcomm.buffers.codecs import Codec
+from refcomm.buffers.codecs import Codec, Convert
 from refcomm.buffers.dtypes import Array, DType
-
-if TYPE_CHECKING:
-    from refcomm.backends.mpi import MpiBackend
 
 Buffers = Sequence[Buffer]
 Mover = Callable[[Buffers, Buffers, bool], Steps]
@@ -47,25 +42,17 @@ class Reduction:
     counts: Sequence[int] = ()
 
     def all_reduce(self, inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
-        data, codec, start = join(outputs), self.codec, 0
-        while start < data.size:
-            stop = start + self.segment if data.size - start > self.segment else data.size
-            values = data.read(start, stop)
-            if codec.encode:
-                values = codec.encode(values)
+        data, codec = join(outputs), self.codec
+        for start, values in pieces(self.backend, "all_reduce", blocking, data, self.segment, codec.encode):
             request = self.backend.all_reduce(values, codec.op, blocking)
             if request is not None:
                 yield request
             if not codec.is_plain or data.flat is None:
                 self._store(data, start, values)
-            start = stop
 
     def reduce(self, inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
         data, codec = inputs[0], self.codec
-        for start in range(0, data.size, self.segment):
-            values = data.read(start, min(start + self.segment, data.size))
-            if codec.encode:
-                values = codec.encode(values)
+        for start, values in pieces(self.backend, "reduce", blocking, data, self.segment, codec.encode):
             request = self.backend.reduce(values, codec.op, self.root, blocking)
             if request is not None:
                 yield request
@@ -73,7 +60,8 @@ class Reduction:
                 self._store(data, start, values)
 
     def reduce_scatter(self, inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
-        source, output, counts, codec = join(inputs), outputs[0], self.counts, self.codec
+        source, counts, codec = join(inputs), self.counts, self.codec
+        output: Flat = outputs[0]
         longest, step = max(counts), max(1, self.segment // len(counts))
         even = min(counts) == longest
         if overlap(inputs, outputs):
@@ -84,12 +72,14 @@ class Reduction:
                 values = source.read(0, source.size)
             else:
                 # Shorter shares are padded, since libraries are better at equal ones.
-                values = (np.empty if even else np.zeros)(len(counts) * width, source.dtype.storage)
+                values = source.space.empty(len(counts) * width, source.dtype.storage)
+                if not even:
+                    values[...] = 0
                 for index, offset, count in _shares(counts):
                     if count > start:
                         source.copy_out(offset + start, values[index * width :][: min(width, count - start)])
             direct = own == width and not codec.encode
-            result = output.target(start, start + own) if direct else np.empty(width, codec.wire)
+            result = output.target(start, start + own) if direct else source.space.empty(width, codec.wire)
             if codec.encode:
                 values = codec.encode(values)
             request = self.backend.reduce_scatter(values, result, codec.op, blocking)
@@ -109,7 +99,7 @@ class Movement:
     """The collectives that only move data. `counts` is each rank's share; all_to_all also has `expects`."""
 
     backend: Backend
-    mpi: MpiBackend
+    mpi: Courier
     dtype: DType
     rank: int
     root: int = 0
@@ -123,7 +113,8 @@ class Movement:
     def __post_init__(self) -> None:
         itemsize, counts = self.dtype.storage.itemsize, self.counts or [0]
         self._even = min(counts) == max(counts)
-        too_large = sum(counts) * itemsize > _COUNT_LIMIT or (self.listed and max(counts) * itemsize >= _PACK_LIMIT)
+        limit = _PACK_LIMIT if self.listed else CHUNK_BYTES
+        too_large = sum(counts) * itemsize > _COUNT_LIMIT or max(counts) * itemsize > limit
         self._piecewise = too_large and self.backend is self.mpi
 
     def barrier(self, inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
@@ -133,13 +124,12 @@ class Movement:
 
     def broadcast(self, inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
         data, step = inputs[0], chunk_length(self.dtype)
-        for start in range(0, data.size, step):
-            stop = min(start + step, data.size)
-            values = data.read(start, stop) if self.rank == self.root else data.target(start, stop)
+        is_root = self.rank == self.root
+        for start, values in pieces(self.backend, "broadcast", blocking, data, step) if is_root else rooms(data, step):
             request = self.backend.broadcast(values, self.root, blocking)
             if request is not None:
                 yield request
-            if self.rank != self.root:
+            if not is_root:
                 data.commit(start, values)
 
     def all_gather(self, inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
@@ -181,8 +171,9 @@ class Movement:
             return
         sends, recvs = _shares(self.counts), _shares(self.expects)
         small = [[count if count <= limit else 0 for count in side] for side in (self.counts, self.expects)]
-        send = np.concatenate([source.read(at, at + n) for (_, at, _), n in zip(sends, small[0], strict=True)])
-        recv = np.empty(sum(small[1]), self.dtype.storage)
+        send, recv = (source.space.empty(sum(side), self.dtype.storage) for side in small)
+        for (_, at, _), (_, packed, count) in zip(sends, _shares(small[0]), strict=True):
+            source.copy_out(at, send[packed : packed + count])
         request = self.backend.all_to_all(send, recv, (small[0], small[1]), blocking)
         if request is not None:
             yield request
@@ -217,15 +208,29 @@ def chunk_length(dtype: DType) -> int:
     return max(1, CHUNK_BYTES // dtype.storage.itemsize)
 
 
+def pieces(
+    backend: Backend, pattern: str, blocking: bool, data: Flat, step: int, encode: Convert | None = None
+) -> Pieces:
+    """Each stretch of `step` elements with its offset, ready to be sent."""
+    plain = ((start, data.read(start, min(start + step, data.size))) for start in range(0, data.size, step))
+    ready = plain if encode is None else ((start, encode(values)) for start, values in plain)
+    return backend.ahead(ready, pattern, blocking) if isinstance(backend, DeviceBackend) else ready
+
+
+def rooms(data: Flat, step: int) -> Pieces:
+    """Each stretch of `step` elements with its offset, ready to be received into and committed."""
+    return ((start, data.target(start, min(start + step, data.size))) for start in range(0, data.size, step))
+
+
 def exchange(
-    mpi: MpiBackend, source: Flat, target: Flat, sends: list[Share], recvs: list[Share], tag: int, blocking: bool
+    mpi: Courier, source: Flat, target: Flat, sends: list[Share], recvs: list[Share], tag: int, blocking: bool
 ) -> Steps:
     """Move each share by itself, a chunk at a time. This has no limit of size, and copies no dense array."""
     step = chunk_length(source.dtype)
     for start in range(0, max([share[2] for share in (*sends, *recvs)], default=0), step):
         spans = {(at + start, at + min(count, start + step)) for _, at, count in sends if count > start}
-        pieces = {span[0]: source.read(*span) for span in spans}
-        outgoing = [(peer, pieces[at + start]) for peer, at, count in sends if count > start]
+        parts = {span[0]: source.read(*span) for span in spans}
+        outgoing = [(peer, parts[at + start]) for peer, at, count in sends if count > start]
         due = [(peer, at + start, at + min(count, start + step)) for peer, at, count in recvs if count > start]
         incoming = [(peer, target.target(begin, end)) for peer, begin, end in due]
         request = mpi.exchange(outgoing, incoming, tag, blocking)

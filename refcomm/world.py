@@ -7,6 +7,7 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from refcomm.backends.startup import start_mpi
+from refcomm.backends.ucc.binding import prepare_environment
 from refcomm.config import Settings
 from refcomm.lifecycle import Lifecycle
 from refcomm.process_group import Group
@@ -61,6 +62,8 @@ class _World:
         with self._lock:
             if self.runtime is not None:
                 raise ValueError("init_process_group has already been called; call destroy_process_group first")
+            if "ucc" in settings.backend:
+                prepare_environment()
             start_mpi()
             self._lifecycle.watch_process()
             self._lifecycle.make_way()

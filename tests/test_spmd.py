@@ -8,6 +8,8 @@ from tests import jobs
 
 # What is slow runs in one launch or two.
 SMALL = "not huge and not large and not torch"
+GPU = "gpu or arrays and not large"
+BY_DEVICE = f"cpu:mpi,cuda:{jobs.BACKEND}"
 
 
 @pytest.mark.parametrize(
@@ -20,12 +22,18 @@ SMALL = "not huge and not large and not torch"
         pytest.param(3, "brief", {"TEST_PROCESSORS": "plenty"}, id="3-blocking"),
         pytest.param(2, SMALL, {"REFCOMM_TOPOLOGY": "network", "TEST_PROCESSORS": "plenty"}, id="2-network"),
         pytest.param(3, f"{SMALL} and not checked", {"REFCOMM_CHECK": 0}, id="3-unchecked"),
+        pytest.param(3, GPU, {"TEST_ARRAYS": "simulated", "REFCOMM_BACKEND": BY_DEVICE}, id="3-gpu-staged"),
+        pytest.param(2, GPU, {"TEST_ARRAYS": "simulated-aware", "TEST_PROCESSORS": "plenty"}, id="2-gpu-direct"),
     ],
 )
 def test_suite(ranks, selection, settings, tmp_path):
-    options = ["--with-mpi", "-q", "-x", "-p", "no:xdist", "-m", selection]
+    run_suite(ranks, selection, tmp_path, **settings)
+
+
+def run_suite(ranks, selection, folder, **settings):
+    options = ["--with-mpi", "-q", "-x", "--tb=short", "--color=no", "-p", "no:xdist", "-m", selection]
     arguments = ["-m", "pytest", *options, jobs.ROOT / "tests" / "spmd"]
-    job = jobs.run(ranks, arguments, tmp_path, limit=600, **settings)
+    job = jobs.run(ranks, arguments, folder, limit=600, **settings)
     assert job.status == 0, job.output
     # Every rank must have run tests: a launch that is wrong makes them skip.
     counts = re.findall(rf"rank \d+ of {ranks}: (\d+) passed", job.output)

@@ -27,7 +27,7 @@ def digest(*values: object) -> int:
 
 
 def fingerprint(spec: Json) -> int:
-    return digest(*(spec.get(key) for key in (*_FIELDS, "backend")))
+    return digest(*(spec.get(key) for key in (*_FIELDS, "backend", "by_ucc_pointer")))
 
 
 def balance(spec: Json, rank: int) -> int:

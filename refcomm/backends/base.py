@@ -19,6 +19,8 @@ class Request(Protocol):
 # A call is a generator that yields each request that it has to wait for. Its frame holds the buffers.
 Steps = Generator[Request, None, None]
 Counts = Sequence[int]
+# Pairs of a peer and an array.
+Transfers = Sequence[tuple[int, Array]]
 # A call that may block, given what to send and where to receive, which are the same array for a call in place.
 Direct = Callable[[Array, Array], Request | None]
 
@@ -61,3 +63,10 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Release what the group held. No call is pending."""
+
+
+class Courier(Backend, Protocol):
+    """A backend that also moves arrays between pairs of ranks."""
+
+    def exchange(self, sends: Transfers, recvs: Transfers, tag: int, blocking: bool) -> Request | None:
+        """Move each array straight from or into its own memory."""

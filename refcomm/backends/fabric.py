@@ -26,6 +26,8 @@ class Fabric:
         self.ballot = ballot
         self.max_tag: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
         self.backends: dict[str, Backend] = {"cpu": self.mpi, "cuda": self.mpi}
+        # The same UCC team for device pointers, if it takes them on every rank.
+        self.ucc_on_gpu: Backend | None = None
 
     def share(self, document: object) -> Generator[Request, None, list[Any]]:
         """Every rank's JSON document, in rank order."""
@@ -56,6 +58,8 @@ def weave(
         except DistBackendError:
             fabric.close()
             raise
+        if backend.team.context.knows_gpu:
+            fabric.ucc_on_gpu = UccBackend(backend.team, "cuda")
         fabric.backends |= {device: backend for device, name in backends.items() if name == "ucc"}
     return fabric
 

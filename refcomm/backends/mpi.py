@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
-from refcomm.backends.base import Counts, Direct, Request
+from refcomm.backends.base import Counts, Direct, Request, Transfers
 from refcomm.buffers.dtypes import NATIVE, Array
 
 _BYTE, _IN_PLACE = MPI.BYTE, MPI.IN_PLACE
 _OPS = {name: getattr(MPI, name) for name in ("SUM", "MIN", "MAX", "BAND", "BOR", "BXOR")} | {"PRODUCT": MPI.PROD}
-
-Transfers = Sequence[tuple[int, Array]]
 
 
 def _octets(array: Array | None) -> Any:
@@ -111,14 +108,7 @@ class MpiBackend:
             return (comm.Alltoall if blocking else comm.Ialltoall)(_octets(send), _octets(recv))
         return (comm.Alltoallv if blocking else comm.Ialltoallv)(_shares(send, counts[0]), _shares(recv, counts[1]))
 
-    def send(self, data: Array, peer: int, tag: int) -> Request:
-        return self.comm.Isend(_octets(data), peer, tag)
-
-    def receive(self, data: Array, peer: int, tag: int) -> Request:
-        return self.comm.Irecv(_octets(data), peer, tag)
-
     def exchange(self, sends: Transfers, recvs: Transfers, tag: int, blocking: bool) -> Request | None:
-        """Move each (peer, array) straight from or into its own memory."""
         requests = [self.comm.Irecv(_octets(array), peer, tag) for peer, array in recvs]
         requests += [self.comm.Isend(_octets(array), peer, tag) for peer, array in sends]
         if blocking:

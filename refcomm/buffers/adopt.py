@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from refcomm.buffers import dtypes, foreign
+from refcomm.buffers import device, dtypes, foreign
 from refcomm.buffers.buffer import Buffer, wrap
 from refcomm.buffers.dtypes import NATIVE, Array, DType
 
@@ -21,13 +20,13 @@ def adopt(value: Any, name: str, writable: bool) -> Buffer:
         dtype = NATIVE.get(value.dtype)
         if dtype is not None:
             return wrap(value, dtype, True, value)
-    array, dtype = _view(value, name, writable)
-    flags = array.flags
-    if writable and not flags.writeable:
+    buffer = _buffer(value, name, writable)
+    bounds = buffer.bounds()
+    if writable and not bounds.flags.writeable:
         raise ValueError(f"{name}: expected an array that can be written, got a read-only {type(value).__name__}")
-    if writable and not flags.c_contiguous and _repeats_elements(array):
+    if writable and not bounds.flags.c_contiguous and _repeats_elements(bounds):
         raise ValueError(f"{name}: expected an array that can be written, got one whose elements share memory")
-    return wrap(array, dtype, flags.c_contiguous and flags.aligned and array.dtype == dtype.storage, value)
+    return buffer
 
 
 def adopt_all(values: object, name: str, writable: bool) -> list[Buffer]:
@@ -36,46 +35,51 @@ def adopt_all(values: object, name: str, writable: bool) -> list[Buffer]:
     return [adopt(value, f"{name}[{index}]", writable) for index, value in enumerate(values)]
 
 
-def sources(buffers: Sequence[Buffer]) -> list[Any]:
-    return [buffer.source for buffer in buffers]
-
-
-def _view(value: Any, name: str, writable: bool) -> tuple[Array, DType]:
+def _buffer(value: Any, name: str, writable: bool) -> Buffer:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
-        return _view_memory(foreign.of_torch(value, name, writable), name)
-    if isinstance(value, np.ma.MaskedArray):
-        raise TypeError(f"{name}: expected a plain array, got a masked one, whose mask would be lost; pass .filled()")
-    if isinstance(value, np.generic):
-        if writable:
-            raise TypeError(f"{name}: expected an array that can be written, got a NumPy scalar; use np.array(x)")
-        array = np.asarray(value)
-    elif isinstance(value, np.ndarray):
-        array = np.asarray(value)
-    elif hasattr(value, "__cuda_array_interface__"):
-        raise TypeError(f"{name}: expected an array in host memory, got a {type(value).__name__} on a GPU")
-    else:
-        try:
-            array = np.asarray(memoryview(value))
-        except (BufferError, TypeError, ValueError):
-            if hasattr(value, "__dlpack__"):
-                return _view_memory(foreign.of_dlpack(value, name), name)
-            raise TypeError(
-                f"{name}: expected an array (NumPy, PyTorch, buffer protocol or DLPack), got {type(value).__name__}"
-            ) from None
+        memory = foreign.of_torch(value, name, writable)
+        return device.of_torch(value, memory) if memory.device.startswith("cuda") else _of_memory(memory, name, value)
+    if isinstance(value, np.generic) and writable:
+        raise TypeError(f"{name}: expected an array that can be written, got a NumPy scalar; use np.array(x)")
+    if isinstance(value, (np.ndarray, np.generic)):
+        if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
+            raise TypeError(f"{name}: expected a plain array, got a masked one, whose mask would be lost")
+        return _of_numpy(np.asarray(value), name, value)
+    has_dlpack = hasattr(value, "__dlpack__")
+    # An interface before version 3 does not name its stream, and DLPack does.
+    interface = getattr(value, "__cuda_array_interface__", None)
+    if interface is not None and (interface["version"] >= 3 or not has_dlpack):
+        return device.of_interface(value, interface, name)
+    if has_dlpack and (index := foreign.dlpack_gpu(value)) is not None:
+        return device.of_dlpack(value, index, name)
+    try:
+        array = np.asarray(memoryview(value))
+    except (BufferError, TypeError, ValueError):
+        if has_dlpack:
+            return _of_memory(foreign.of_dlpack(value, name), name, value)
+        expected = "an array (NumPy, CuPy, PyTorch, buffer protocol or DLPack)"
+        raise TypeError(f"{name}: expected {expected}, got {type(value).__name__}") from None
+    return _of_numpy(array, name, value)
+
+
+def _of_numpy(array: Array, name: str, source: object) -> Buffer:
     if array.dtype.hasobject or not array.itemsize:
         raise TypeError(f"{name}: expected elements of a fixed size, got dtype {array.dtype}; use the object calls")
     dtype = dtypes.of_numpy(array.dtype)
     if array.dtype.type.__module__.startswith("ml_dtypes"):
-        swapped = dtype.storage if array.dtype.isnative else dtype.storage.newbyteorder()
-        array = array.view(swapped)
-    return array, dtype
+        array = array.view(dtype.storage if array.dtype.isnative else dtype.storage.newbyteorder())
+    return _of_host(array, dtype, source)
 
 
-def _view_memory(memory: foreign.Memory, name: str) -> tuple[Array, DType]:
+def _of_memory(memory: foreign.Memory, name: str, source: object) -> Buffer:
     if memory.device != "cpu":
-        raise TypeError(f"{name}: expected an array in host memory, got one on {memory.device}")
-    return np.asarray(memory), memory.dtype
+        raise TypeError(f"{name}: expected an array in host or CUDA memory, got one on {memory.device}")
+    return _of_host(np.asarray(memory), memory.dtype, source)
+
+
+def _of_host(array: Array, dtype: DType, source: object) -> Buffer:
+    return wrap(array, dtype, array.flags.c_contiguous and array.flags.aligned and array.dtype == dtype.storage, source)
 
 
 def _repeats_elements(array: Array) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,6 +13,29 @@ from refcomm.buffers.dtypes import Array, DType
 
 # Past this many pairs of arrays, copying is cheaper than finding out whether it is needed.
 _PAIRS_COMPARED = 4096
+
+
+class Space(Protocol):
+    """Where arrays live: the host, or one GPU."""
+
+    name: str
+
+    def empty(self, count: int, dtype: np.dtype[Any]) -> Array: ...
+
+    def from_host(self, values: Array) -> Array: ...
+
+
+class _Host:
+    name = "cpu"
+
+    def empty(self, count: int, dtype: np.dtype[Any]) -> Array:
+        return np.empty(count, dtype)
+
+    def from_host(self, values: Array) -> Array:
+        return values
+
+
+HOST: Space = _Host()
 
 
 class Flat:
@@ -22,6 +46,7 @@ class Flat:
     size: int
     # All the elements, if they lie in order in memory that a backend can use.
     flat: Array | None
+    space: Space = HOST
 
     def read(self, start: int, stop: int) -> Array:
         if self.flat is not None:
@@ -33,7 +58,7 @@ class Flat:
     def target(self, start: int, stop: int) -> Array:
         if self.flat is not None:
             return self.flat if stop - start == self.size else self.flat[start:stop]
-        return np.empty(stop - start, self.dtype.storage)
+        return self.space.empty(stop - start, self.dtype.storage)
 
     def commit(self, start: int, values: Array) -> None:
         if self.flat is None:
@@ -53,38 +78,43 @@ class Buffer(Flat):
 
     __slots__ = ("array", "key", "source")
     array: Array
-    # The dtype and the shape, which is all that a call's plan depends on.
-    key: tuple[DType, tuple[int, ...]]
+    # The dtype, the shape and the GPU if any, which is all that a call's plan depends on.
+    key: tuple[Any, ...]
     source: object
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.key[1]
+        shape: tuple[int, ...] = self.key[1]
+        return shape
+
+    def bounds(self) -> Array:
+        """A NumPy array at the same addresses, for questions about memory. Its elements may not be readable."""
+        return self.array
 
     def copy_out(self, start: int, values: Array) -> None:
         if self.flat is not None:
             values[...] = self.flat[start : start + values.size]
             return
-        for block, part in _paired(self.array, start, values):
+        for block, part in paired(self.array, start, values):
             part[...] = block
 
     def copy_in(self, start: int, values: Array) -> None:
         if self.flat is not None:
             self.flat[start : start + values.size] = values
             return
-        for block, part in _paired(self.array, start, values):
+        for block, part in paired(self.array, start, values):
             block[...] = part
 
 
 class Chain(Flat):
     """Several arrays of one dtype, end to end."""
 
-    __slots__ = ("parts", "starts")
+    __slots__ = ("parts", "space", "starts")
 
     def __init__(self, parts: Sequence[Flat]) -> None:
         self.parts = parts
         self.starts = [0, *itertools.accumulate([part.size for part in parts])]
-        self.dtype = parts[0].dtype
+        self.dtype, self.space = parts[0].dtype, parts[0].space
         self.size = self.starts[-1]
         self.flat = None
 
@@ -144,19 +174,21 @@ def overlap(inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> bool:
         return True
     for one in inputs:
         for other in outputs:
-            if np.may_share_memory(one.array, other.array):
+            if np.may_share_memory(one.bounds(), other.bounds()):
                 return True
     return False
 
 
-def snapshot(buffer: Flat) -> Buffer:
+def snapshot(buffer: Flat) -> Flat:
     """A copy that later writes to the original do not reach."""
-    values = np.empty(buffer.size, buffer.dtype.storage)
+    values = buffer.space.empty(buffer.size, buffer.dtype.storage)
     buffer.copy_out(0, values)
-    return wrap(values, buffer.dtype)
+    copy = Chain([wrap(values, buffer.dtype)])
+    copy.space, copy.flat = buffer.space, values
+    return copy
 
 
-def _paired(array: Array, start: int, values: Array) -> Iterator[tuple[Array, Array]]:
+def paired(array: Array, start: int, values: Array) -> Iterator[tuple[Array, Array]]:
     done = 0
     for block in _blocks(array, start, start + values.size):
         yield block, values[done : done + block.size].reshape(block.shape)

@@ -44,3 +44,9 @@ def of_numpy(dtype: np.dtype[Any]) -> DType:
         return named(dtype.name, dtype.itemsize)
     native = dtype.newbyteorder("=")
     return NATIVE.get(native) or DType(str(native), native, "V")
+
+
+@lru_cache(maxsize=256)
+def carried(name: str, carrier: str) -> DType:
+    """A type that only moves, held in a numeric one of its size."""
+    return DType(name, np.dtype(carrier), "V")

@@ -94,13 +94,19 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def of_dlpack(exporter: Any, name: str) -> Memory:
+def dlpack_gpu(exporter: Any) -> int | None:
+    """The index of the CUDA device that an exporter's memory is on, if any."""
+    kind, index = exporter.__dlpack_device__() if hasattr(exporter, "__dlpack_device__") else (1, 0)
+    return int(index) if kind in _CUDA_DEVICES else None
+
+
+def of_dlpack(exporter: Any, name: str, **options: int) -> Memory:
     """numpy.from_dlpack knows no bfloat16, and makes what older exporters offer read-only."""
     try:
         try:
-            capsule = exporter.__dlpack__(max_version=(1, 0))
+            capsule = exporter.__dlpack__(max_version=(1, 0), **options)
         except TypeError:
-            capsule = exporter.__dlpack__()
+            capsule = exporter.__dlpack__(**options)
     except BufferError as error:
         raise TypeError(f"{name}: the array refused to be exported through DLPack: {error}") from error
     kind = _capsule_name(capsule)

@@ -131,6 +131,12 @@ class Tracker:
         else:
             del self._spilled[ticket]
 
+    def amend(self, ticket: Ticket, spec: Json) -> None:
+        """Replace what the record says about an open call's arguments."""
+        with self.lock:
+            text = Signature(spec, 0, self.writer.text_limit).text
+            ticket.words[ticket.base + layout.SPEC_WORD] = self.writer.add_text(text)
+
     def count_sent(self, ledger: Ledger, peer: int, tag: int) -> int:
         return self._count(ledger, peer, tag, layout.SENT_WORD)
 

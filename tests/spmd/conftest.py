@@ -8,6 +8,9 @@ import pytest
 from mpi4py import MPI
 
 import refcomm as dist
+from refcomm.backends import awareness
+from tests.gpu import simulated
+from tests.spmd.oracle import ARRAYS
 
 passed = []
 
@@ -16,6 +19,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "huge: moves more than 2 GiB")
     config.addinivalue_line("markers", "large: moves tens of megabytes")
     config.addinivalue_line("markers", "torch: imports PyTorch, which is slow")
+    config.addinivalue_line("markers", "arrays: runs on the array library that TEST_ARRAYS names")
+    config.addinivalue_line("markers", "gpu: needs GPU arrays, real or simulated")
     config.addinivalue_line("markers", "checked: needs the agreement check")
     config.addinivalue_line("markers", "brief: makes few enough calls to run where each takes a time slice")
 
@@ -23,6 +28,8 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     for item in items:
         item.add_marker(pytest.mark.mpi)
+        if item.get_closest_marker("gpu") and ARRAYS == "numpy":
+            item.add_marker(pytest.mark.skip(reason="needs TEST_ARRAYS"))
         if item.get_closest_marker("torch") and not importlib.util.find_spec("torch"):
             item.add_marker(pytest.mark.skip(reason="needs PyTorch"))
 
@@ -44,6 +51,10 @@ def pytest_unconfigure():
 
 @pytest.fixture(scope="session", autouse=True)
 def world():
+    if ARRAYS.startswith("simulated"):
+        simulated.install()
+    if ARRAYS == "simulated-aware":
+        simulated.offset, awareness.mpi_is_cuda_aware = 0, lambda: True
     # refcomm blocks inside MPI only where each rank has a processor. Both ways are tested on any machine.
     processors = {"plenty": set(range(64)), "few": {0}}.get(os.environ.get("TEST_PROCESSORS"))
     with pytest.MonkeyPatch.context() as patch:

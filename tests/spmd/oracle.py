@@ -1,16 +1,29 @@
 """What each call should give, in plain NumPy, and arrays of every kind to try it on."""
 
 import functools
+import os
 
-import ml_dtypes
 import numpy as np
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+from tests.gpu.arrays import OnDevice
+
+# The library of the suite's arrays: numpy, simulated, simulated-aware, cupy, cuda-torch or cuda-interface.
+ARRAYS = os.environ.get("TEST_ARRAYS", "numpy")
+try:
+    from ml_dtypes import bfloat16
+except ImportError:
+    # A GPU machine may lack it, and tests bfloat16 through PyTorch.
+    if ARRAYS == "numpy":
+        raise
+    bfloat16 = np.float16
+BFLOAT16 = np.dtype(bfloat16)
 INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = [np.dtype("float16"), BFLOAT16, np.dtype("float32"), np.dtype("float64")]
 COMPLEX = [np.dtype("complex64"), np.dtype("complex128")]
 NUMERIC = [np.dtype(bool), *INTEGERS, *FLOATS, *COMPLEX]
 MOVED_ONLY = [np.dtype(spec) for spec in ("M8[s]", "S5", "U3", "longdouble", [("a", "<i2"), ("b", ">f8", (2,))], "V3")]
+if ARRAYS != "numpy":
+    MOVED_ONLY = [np.dtype(spec) for spec in ("M8[s]", "S4", "V16")]
 UFUNCS = {
     "SUM": np.add,
     "AVG": np.add,
@@ -44,7 +57,9 @@ def values(seed, dtype, shape):
     if dtype in FLOATS or dtype.kind == "f":
         return numbers.astype(dtype)
     whole = np.asarray(random.integers(0, 999, shape))
-    return whole.astype("S3").view("V3") if dtype == np.dtype("V3") else whole.astype(dtype)
+    return (
+        whole.astype(f"S{dtype.itemsize}").view(dtype) if dtype.kind == "V" and not dtype.names else whole.astype(dtype)
+    )
 
 
 def reduce(op, arrays):
@@ -103,10 +118,15 @@ LAYOUTS = {
 class Held:
     """An array as refcomm is given it (`passed`), and a way to read its logical value back."""
 
-    def __init__(self, content, layout="dense", library="numpy"):
+    def __init__(self, content, layout="dense", library=None):
         self._view = LAYOUTS[layout](content)
         self._view[...] = content
-        self.passed = LIBRARIES[library](self._view)
+        library = library or ARRAYS
+        if library in LIBRARIES:
+            self.passed = LIBRARIES[library](self._view)
+        else:
+            on_device = OnDevice(self._view, library)
+            self.passed, self.read = on_device.passed, on_device.read
 
     def read(self):
         return self._view

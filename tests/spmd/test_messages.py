@@ -13,6 +13,7 @@ pairs = pytest.mark.mpi(min_size=2)
 
 @pairs
 @pytest.mark.parametrize("shape", [(), (0,), (5, 3), (300, 70), (2100, 1001)])
+@pytest.mark.arrays
 def test_a_ring_in_every_layout(shape, rank, size):
     layouts = list(oracle.LAYOUTS)[: 2 if np.prod(shape) > 1e6 else None]
     for turn, dtype in enumerate(map(np.dtype, ["float64", "M8[s]", oracle.BFLOAT16][: len(layouts)])):

@@ -18,12 +18,14 @@ needs_torch = pytest.mark.torch
 
 @pytest.mark.brief
 @pytest.mark.parametrize("name", EVERY)
+@pytest.mark.arrays
 def test_repeated_calls_with_each_root(name, async_op):
     for seed in range(5):
         Call(name, "float32", seed=seed).start(async_op).check()
 
 
 @pytest.mark.parametrize("name", REDUCING)
+@pytest.mark.arrays
 def test_every_reduction_of_every_dtype(name, async_op):
     for dtype in oracle.NUMERIC:
         for seed, op in enumerate(oracle.reductions(dtype)):
@@ -32,6 +34,7 @@ def test_every_reduction_of_every_dtype(name, async_op):
 
 
 @pytest.mark.parametrize("name", MOVING)
+@pytest.mark.arrays
 def test_every_dtype_moves(name, async_op):
     for seed, dtype in enumerate(oracle.NUMERIC + oracle.MOVED_ONLY):
         for layout in ("dense", "swapped"):
@@ -39,6 +42,7 @@ def test_every_dtype_moves(name, async_op):
 
 
 @pytest.mark.parametrize("name", EVERY)
+@pytest.mark.arrays
 def test_ranks_may_differ_in_layout(name, rank):
     layouts = list(oracle.LAYOUTS)
     for turn in range(len(layouts)):
@@ -50,6 +54,7 @@ def test_ranks_may_differ_in_layout(name, rank):
 @pytest.mark.large
 @pytest.mark.parametrize("name", EVERY)
 @pytest.mark.parametrize(("dtype", "op"), [("float32", "AVG"), ("int16", "SUM")])
+@pytest.mark.arrays
 def test_arrays_of_several_segments(name, dtype, op, rank):
     hold = functools.partial(oracle.Held, layout=("dense", "fortran")[rank % 2])
     Call(name, dtype, (301, 7, 143), op, seed=1, hold=hold).start(async_op=dtype == "int16").check()
@@ -57,6 +62,7 @@ def test_arrays_of_several_segments(name, dtype, op, rank):
 
 @pytest.mark.large
 @pytest.mark.parametrize("name", ["broadcast", "gather", "all_to_all_splits"])
+@pytest.mark.arrays
 def test_arrays_of_several_chunks(name, rank):
     hold = functools.partial(oracle.Held, layout=("strided", "dense")[rank % 2])
     Call(name, "int64", (1049, 2003), seed=2, hold=hold).start().check()
@@ -96,16 +102,17 @@ def test_a_parameter_stays_as_usable_as_it_was(size):
 
 @pytest.mark.parametrize("dtype", oracle.FLOATS, ids=str)
 @pytest.mark.parametrize("op", ["MIN", "MAX", "SUM"])
+@pytest.mark.arrays
 def test_nan_and_infinity(dtype, op, rank, size):
     def special(rank):
         values = np.array([*np.arange(size) - 1.5 * rank, np.inf, -np.inf, -rank, np.inf if rank else -np.inf] * 9)
         values[rank] = -np.nan if rank % 2 else np.nan
         return values.astype(dtype)
 
-    data = special(rank)
+    held = oracle.Held(special(rank))
     with np.errstate(all="raise"):
-        dist.all_reduce(data, getattr(dist.ReduceOp, op))
-    oracle.assert_same(data, oracle.reduce(op, [special(peer) for peer in range(size)]))
+        dist.all_reduce(held.passed, getattr(dist.ReduceOp, op))
+    oracle.assert_same(held.read(), oracle.reduce(op, [special(peer) for peer in range(size)]))
 
 
 def test_half_precision_average_does_not_overflow():
@@ -137,6 +144,7 @@ def test_older_spellings_match_the_new_ones(rank, size):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.arrays
 def test_random_programs(seed, rank, size):
     """All ranks draw the calls alike. Layouts, async_op and the order of waits are each rank's own."""
     common, own = random.Random(seed), random.Random(f"{seed} {rank}")

@@ -12,7 +12,7 @@ LAYERS = [
     "buffers",
     "backends",
     "monitor",
-    "transfer progress",
+    "transfer progress routing",
     "planning work",
     "messages",
     "process_group",

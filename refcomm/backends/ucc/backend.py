@@ -73,12 +73,15 @@ class _Posted:
 
 
 class _Standing:
-    """A small all_reduce as a persistent request, on a buffer of its own."""
+    """A small all_reduce as a persistent request, on buffers of its own.
 
-    __slots__ = ("request", "room", "target")
+    It is not in place, because UCC's trace overflows a buffer as it describes one that is both.
+    """
 
-    def __init__(self, request: _Posted, room: Array) -> None:
-        self.request, self.room, self.target = request, room, room
+    __slots__ = ("request", "result", "room", "target")
+
+    def __init__(self, request: _Posted, room: Array, result: Array) -> None:
+        self.request, self.room, self.result, self.target = request, room, result, room
 
     def start(self, data: Array) -> _Standing:
         self.room[...] = self.target = data
@@ -88,7 +91,7 @@ class _Standing:
     def Test(self) -> bool:
         if not self.request.Test():
             return False
-        self.target[...], self.target = self.room, self.room
+        self.target[...], self.target = self.result, self.room
         return True
 
 
@@ -99,6 +102,7 @@ class UccBackend:
 
     def __init__(self, team: Team, memory: str = "cpu") -> None:
         self.team = team
+        self.rank = team.rank
         self._memory = memory
         self._memory_type = binding.MEMORY_TYPES[memory]
         # A persistent request keeps the tag that it got when it was made, so all ranks must make the same ones
@@ -136,16 +140,17 @@ class UccBackend:
         standing = self._standing.get(key)
         small = data.nbytes <= _STANDING_BYTES and self._memory == "cpu"
         if standing is None and small and len(self._standing) < _STANDING_KEPT:
-            room = np.empty_like(data)
-            side, flags = self._elements(room, op), _IN_PLACE | binding.COLL_ARGS_FLAG_PERSISTENT
-            standing = self._standing[key] = _Standing(self._prepare("ALLREDUCE", side, side, op, flags), room)
+            room, result = np.empty_like(data), np.empty_like(data)
+            sides = self._elements(room, op), self._elements(result, op)
+            request = self._prepare("ALLREDUCE", *sides, op, binding.COLL_ARGS_FLAG_PERSISTENT)
+            standing = self._standing[key] = _Standing(request, room, result)
         if standing is not None:
             return standing.start(data)
         side = self._elements(data, op)
         return self._prepare("ALLREDUCE", side, side, op, _IN_PLACE).post()
 
     def reduce(self, data: Array, op: str, root: int, blocking: bool) -> Request:
-        side, is_root = self._elements(data, op), root == self.team.rank
+        side, is_root = self._elements(data, op), root == self.rank
         return self._prepare("REDUCE", side, side if is_root else None, op, _IN_PLACE * is_root, root).post()
 
     def reduce_scatter(self, send: Array, recv: Array, op: str, blocking: bool) -> Request:
@@ -213,7 +218,8 @@ def _datatype(memory: str, dtype: np.dtype[Any], op: str) -> int:
 
 
 def _bind_standing(standing: _Standing, shape: tuple[int, ...]) -> Direct:
-    request, room, context = standing.request, standing.room.reshape(shape), standing.request.context
+    request, context = standing.request, standing.request.context
+    room, result = standing.room.reshape(shape), standing.result.reshape(shape)
     post, progress = context.library.ucc_collective_post, context.library.ucc_context_progress
     handle, status, context_handle = request.handle, request.status, context.handle
     acquire, release = context.lock.acquire, context.lock.release
@@ -226,7 +232,7 @@ def _bind_standing(standing: _Standing, shape: tuple[int, ...]) -> Direct:
                 check(context.library, posted, "ucc_collective_post")
             for _ in _SPINS:
                 if not status.value:
-                    recv[...] = room
+                    recv[...] = result
                     return None
                 progress(context_handle)
         finally:

@@ -146,11 +146,20 @@ class UccError(RuntimeError):
     """libucc cannot be used, or has returned an error."""
 
 
+def prepare_environment() -> None:
+    """Keep logs off the user's stdout, and UCX from taking SIGHUP. Call it before MPI can load UCX."""
+    os.environ.setdefault("UCC_LOG_FILE", "stderr")
+    try:
+        # UCX reads its settings as it is loaded, and complains of any that come later.
+        ctypes.CDLL("libucs.so.0", os.RTLD_NOLOAD | os.RTLD_LAZY)
+    except OSError:
+        os.environ.setdefault("UCX_LOG_FILE", "stderr")
+        os.environ.setdefault("UCX_DEBUG_SIGNO", "0")
+
+
 def load(path: str | None) -> ctypes.CDLL:
     """MPI must have been loaded first: an MPI wheel bundles another UCX, and the other order crashes."""
-    # UCC would log to the user's stdout, and UCX would take SIGHUP.
-    for name, value in (("UCC_LOG_FILE", "stderr"), ("UCX_LOG_FILE", "stderr"), ("UCX_DEBUG_SIGNO", "0")):
-        os.environ.setdefault(name, value)
+    prepare_environment()
     library = _open(path)
     try:
         numbers = [c_uint() for _ in range(3)]

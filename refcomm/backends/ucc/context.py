@@ -13,6 +13,7 @@ from typing import Any
 
 from mpi4py import MPI
 
+from refcomm.backends.awareness import ucc_is_cuda_aware
 from refcomm.backends.base import Request
 from refcomm.backends.communicators import duplicate, share
 from refcomm.backends.ucc import binding
@@ -63,6 +64,7 @@ class Context:
     def __init__(self, library: ctypes.CDLL, handle: c_void_p, comm: MPI.Intracomm, ranks: Sequence[int]) -> None:
         self.library = library
         self.ranks = frozenset(ranks)
+        self.knows_gpu = ucc_is_cuda_aware(library)
         self.lock = threading.RLock()
         self.handle = c_void_p()
         self._comm = comm
@@ -134,6 +136,7 @@ class Ucc:
                 problem = f"{error}; run with UCC_LOG_LEVEL=info to see why"
             _raise_together(ranks, (yield from share(comm, problem)))
             assert context is not None
+            context.knows_gpu = all((yield from share(comm, context.knows_gpu)))
             self._contexts.append(context)
         team = Team(context, comm)
         yield team

@@ -1,0 +1,189 @@
+"""What only GPU arrays can get wrong. The rest of the suite runs on them too, under TEST_ARRAYS."""
+
+import functools
+import gc
+import sys
+import types
+import weakref
+
+import numpy as np
+import pytest
+
+import refcomm as dist
+from refcomm.backends import staging
+from refcomm.buffers import cuda, device, pinned
+from tests.gpu import simulated
+from tests.gpu.arrays import Interface, streams
+from tests.spmd import oracle
+from tests.spmd.calls import MOVING, REDUCING, Call
+
+pytestmark = pytest.mark.gpu
+only_simulated = pytest.mark.skipif(not oracle.ARRAYS.startswith("simulated"), reason="looks inside the simulated GPU")
+only_real = pytest.mark.skipif(oracle.ARRAYS.startswith("simulated"), reason="needs a real GPU")
+
+
+@pytest.mark.parametrize("name", MOVING + REDUCING)
+def test_some_ranks_hold_host_arrays(name, async_op, rank):
+    for turn, shape in enumerate([(3, 2), (140_000,)][: 2 - async_op]):
+        hold = functools.partial(oracle.Held, library=oracle.ARRAYS if (rank + turn) % 2 else "numpy")
+        Call(name, "float64", shape, seed=turn, hold=hold).start(async_op).check()
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("length", [0, 3, 5000])
+@pytest.mark.parametrize("libraries", [("numpy", None), (None, "numpy")])
+def test_messages_between_host_and_device(libraries, length, rank):
+    if rank < 2:
+        held = oracle.Held(np.arange(length) * (rank == 0), "strided", libraries[rank])
+        dist.recv(held.passed, 0) if rank else dist.send(held.passed, 1)
+        oracle.assert_same(held.read(), np.arange(length))
+
+
+def test_host_and_device_arrays_in_one_call(size):
+    with pytest.raises(ValueError, match="output_tensor: expected an array on cuda:0.*got one on cpu"):
+        dist.all_gather_single(np.zeros(size), oracle.Held(np.zeros(1)).passed)
+
+
+def test_the_record_notes_the_device():
+    Call("all_reduce", "float32").start().check()
+    assert dist.dump_trace()["entries"][-1]["device"].startswith("cuda:")
+
+
+def test_a_pending_call_keeps_its_array_alive(size):
+    total = oracle.Held(np.zeros(100_000))
+    share = oracle.Held(np.ones(100_000 * size), library=oracle.ARRAYS).passed
+    work, alive = dist.reduce_scatter_single(total.passed, share, async_op=True), weakref.ref(share)
+    del share
+    gc.collect()
+    assert work.is_completed() or alive() is not None
+    work.wait()
+    assert (total.read() == size).all()
+
+
+@only_real
+def test_a_kernel_that_is_still_running(size):
+    import cupy
+    import torch
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        tensor = torch.zeros(1000, device="cuda", dtype=torch.bfloat16)
+        torch.cuda._sleep(200_000_000)
+        tensor += 1
+        dist.all_reduce(tensor)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        arrays = [cupy.zeros(1000), cupy.zeros(1000)]
+        for array, passed in zip(arrays, [arrays[0], oracle.Exporter(arrays[1])], strict=True):
+            with torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+                torch.cuda._sleep(200_000_000)
+            array += 1
+            dist.all_reduce(passed)
+    assert all((array == size).all() for array in [tensor, *arrays])
+
+
+@only_simulated
+def test_ranks_share_the_two_gpus_evenly(size):
+    chosen = [None] * size
+    dist.all_gather_object(chosen, dist.select_gpu())
+    assert chosen[dist.get_rank()] == simulated.Device.selected
+    assert sorted(chosen) == sorted(rank % 2 for rank in range(size))
+
+
+@only_simulated
+def test_a_known_stream_spares_the_device_and_the_pool_is_bounded(monkeypatch):
+    monkeypatch.setattr(pinned, "POOL_BYTES", 3 << 20)
+    monkeypatch.setattr(staging, "pool", pinned.Pool())
+    before = simulated.statistics.copy()
+    for _ in range(2):
+        Call("all_reduce", "float32", (3_000_000,)).start().check()
+    used = simulated.statistics - before
+    assert used["device synchronizations"] == 0 and used["pinned bytes"] <= 4 << 20
+    assert (used["downloads"] == 0) == (oracle.ARRAYS == "simulated-aware" and dist.get_backend() == "mpi")
+
+
+def pending_ones():
+    with streams()[0]:
+        return simulated.asarray(np.ones(4))
+
+
+def through_an_old_interface(array):
+    interface = array.__cuda_array_interface__ | {"version": 2}
+    del interface["stream"]
+    return Interface(interface, array)
+
+
+def through_dlpack(array):
+    def export(stream, max_version):
+        simulated.stream_at(stream).wait_event(streams()[0].record())
+        # NumPy makes the capsule, around an address that it never reads.
+        return simulated._at(array.data.ptr, array.shape, None, array.dtype, array).__dlpack__(max_version=max_version)
+
+    return types.SimpleNamespace(__dlpack__=export, __dlpack_device__=lambda: (2, 0))
+
+
+def through_torch(array):
+    """As much of a CUDA tensor as refcomm looks at."""
+    facts = {"is_conj": False, "is_neg": False, "data_ptr": array.data.ptr, "element_size": 8, "is_contiguous": True}
+    tensor = sys.modules["torch"].Tensor(**{name: lambda fact=fact: fact for name, fact in facts.items()})
+    vars(tensor).update(layout="torch.strided", is_quantized=False, is_nested=False, is_cpu=False)
+    vars(tensor).update(dtype="torch.float64", shape=(4,), untyped_storage=lambda: array)
+    tensor.device = type("Device", (), {"index": 0, "__str__": lambda self: "cuda:0"})()
+    return tensor
+
+
+def reduces_rightly(export):
+    array = pending_ones()
+    dist.all_reduce(export(array))
+    return bool((array.memory == dist.get_world_size()).all())
+
+
+def segments_arrive_rightly():
+    held = oracle.Held(np.arange(600_000.0) * (dist.get_rank() == 0), "strided")
+    dist.all_reduce(held.passed)
+    return bool((held.read() == np.arange(600_000.0)).all())
+
+
+def chunks_arrive_rightly():
+    held = oracle.Held(np.arange(4_500_000.0) * (dist.get_rank() == 0))
+    dist.broadcast(held.passed, 0)
+    return bool((held.read() == np.arange(4_500_000.0)).all())
+
+
+# Each wait, what takes its place, a program that needs it, and on which way to the library.
+WAITS = {
+    "producer": (device, "_producers", lambda _: [], segments_arrive_rightly, "any"),
+    "dlpack": (device, "_producers", lambda _: [], lambda: reduces_rightly(through_dlpack), "any"),
+    "torch": (device, "_producers", lambda _: [], lambda: reduces_rightly(through_torch), "any"),
+    "unknown stream": (
+        cuda.Gpu,
+        "synchronize",
+        lambda _: None,
+        lambda: reduces_rightly(through_an_old_interface),
+        "any",
+    ),
+    "results": (device, "_results", lambda _: [], segments_arrive_rightly, "any"),
+    "download": (staging, "_await_download", lambda _: None, segments_arrive_rightly, "staged"),
+    "pinned reuse": (pinned, "_has_drained", lambda _: True, chunks_arrive_rightly, "staged"),
+    "packing": (staging.DeviceBackend, "_settle", lambda _: None, segments_arrive_rightly, "direct"),
+}
+
+
+@only_simulated
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("wait", WAITS)
+def test_each_wait_is_needed(wait, monkeypatch, size):
+    owner, name, nothing, is_right, way = WAITS[wait]
+    direct = oracle.ARRAYS == "simulated-aware" and dist.get_backend() == "mpi"
+    if way == ("staged" if direct else "direct"):
+        pytest.skip("this wait is on the other way")
+    stream = types.SimpleNamespace(cuda_stream=streams()[0].ptr)
+    torch = types.SimpleNamespace(Tensor=type("Tensor", (types.SimpleNamespace,), {}))
+    torch.cuda = types.SimpleNamespace(current_stream=lambda device: stream)
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    assert is_right()
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, nothing)
+        patch.setattr(staging, "pool", pinned.Pool())
+        verdicts = [None] * size
+        dist.all_gather_object(verdicts, is_right())
+        simulated.Device(0).synchronize()
+    assert not all(verdicts)
