@@ -134,9 +134,14 @@ class PinnedMemory:
         self.size = size
         statistics["pinned bytes"] += size
 
+    def __del__(self):
+        statistics["pinned bytes"] -= self.size
 
-def PinnedMemoryPointer(mem, offset):
-    return bytearray(mem.size)
+
+class PinnedMemoryPointer(bytearray):
+    def __init__(self, mem, offset):
+        super().__init__(mem.size)
+        self.mem = mem
 
 
 _last_arrays = collections.deque(maxlen=1)

@@ -96,7 +96,7 @@ def test_a_known_stream_spares_the_device_and_the_pool_is_bounded(monkeypatch):
     for _ in range(2):
         Call("all_reduce", "float32", (3_000_000,)).start().check()
     used = simulated.statistics - before
-    assert used["device synchronizations"] == 0 and used["pinned bytes"] <= 4 << 20
+    assert used["device synchronizations"] == 0 and used["pinned bytes"] <= 3 << 20
     assert (used["downloads"] == 0) == (oracle.ARRAYS == "simulated-aware" and dist.get_backend() == "mpi")
 
 
