@@ -47,11 +47,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15, help="interleaved rounds for each size")
     parser.add_argument("--memory", type=int, metavar="CALLS", help="also show memory growth over this many calls")
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
     options = parser.parse_args()
     dist.init_process_group()
     show(f"{MPI.get_vendor()[0]}, {comm.size} ranks, backend {dist.get_backend()}, float32 SUM")
     show(f"{'size':>8} {'mpi4py us':>11} {'refcomm us':>11} {'ratio':>6}  quartiles")
-    for name, size in SIZES.items():
+    for name, size in [(name, SIZES[name]) for name in options.sizes]:
         data = np.ones(size // 4, np.float32)
         checked(data, 1)
         if not (data == comm.size).all():

@@ -22,7 +22,7 @@ _IN_PLACE = binding.COLL_ARGS_FLAG_IN_PLACE
 _WIDE_COUNTS = binding.COLL_ARGS_FLAG_COUNT_64BIT | binding.COLL_ARGS_FLAG_DISPLACEMENTS_64BIT
 _STANDING_BYTES = 4096
 _STANDING_KEPT = 64
-_SPINS = range(2000)
+_SPINS, _STEPS = range(2000), range(32)
 # The members of the union `binding.Side`, packed in one call because setting ctypes fields one by one is slow.
 _INFO, _INFO_V = struct.Struct("PQQi"), struct.Struct("PPPQi")
 
@@ -55,12 +55,17 @@ class _Posted:
 
     def Test(self) -> bool:
         # UCC's own timeout can report success with incomplete data, so deadlines are kept by the watchdog.
-        context = self.context
+        context, status = self.context, self.status
+        progress, handle = context.library.ucc_context_progress, context.handle
         with context.lock:
-            if self.status.value > 0:
-                context.library.ucc_context_progress(context.handle)
-            if check(context.library, self.status.value, "a collective failed") > 0:
+            # Each step of UCC's algorithm takes a call, so make several.
+            for _ in _STEPS:
+                if status.value <= 0:
+                    break
+                progress(handle)
+            else:
                 return False
+            check(context.library, status.value, "a collective failed")
             if not self.persistent:
                 self.release()
         return True
@@ -126,8 +131,24 @@ class UccBackend:
         }
         if model.dtype not in NATIVE:
             return None
-        standing = self._standing.get((model.dtype, model.size, how)) if pattern == "all_reduce" else None
-        return starts[pattern] if standing is None else _bind_standing(standing, model.shape)
+        if pattern != "all_reduce":
+            return starts[pattern]
+        if standing := self._standing.get((model.dtype, model.size, how)):
+            return _bind_standing(standing, model.shape)
+        # A small one that is not standing yet may be about to become so on the other ranks.
+        return starts[pattern] if model.nbytes <= _STANDING_BYTES else self._bind_in_place(model, how)
+
+    def _bind_in_place(self, model: Array, op: str) -> Direct:
+        arguments = binding.CollArgs(binding.COLL_ARGS_FIELD_FLAGS, binding.COLLECTIVES["ALLREDUCE"])
+        arguments.op, arguments.flags = binding.OPS[op], _IN_PLACE
+        _SIDES.pack_into(arguments, binding.CollArgs.src.offset, *[self._elements(model, op)] * 2)
+        team, source, target = self.team, arguments.src.info, arguments.dst.info
+
+        def all_reduce(send: Array, recv: Array) -> Request | None:
+            source.buffer = target.buffer = MPI.buffer(recv).address
+            return _Posted(team, arguments, None).post()
+
+        return all_reduce
 
     def barrier(self, blocking: bool) -> Request:
         return self._prepare("BARRIER").post()
@@ -222,21 +243,17 @@ def _bind_standing(standing: _Standing, shape: tuple[int, ...]) -> Direct:
     room, result = standing.room.reshape(shape), standing.result.reshape(shape)
     post, progress = context.library.ucc_collective_post, context.library.ucc_context_progress
     handle, status, context_handle = request.handle, request.status, context.handle
-    acquire, release = context.lock.acquire, context.lock.release
 
     def all_reduce(send: Array, recv: Array) -> Request | None:
         room[...] = recv
-        acquire()
-        try:
-            if posted := post(handle):
-                check(context.library, posted, "ucc_collective_post")
-            for _ in _SPINS:
-                if not status.value:
-                    recv[...] = result
-                    return None
-                progress(context_handle)
-        finally:
-            release()
+        # UCC lets threads post and progress without the lock.
+        if posted := post(handle):
+            check(context.library, posted, "ucc_collective_post")
+        for _ in _SPINS:
+            if not status.value:
+                recv[...] = result
+                return None
+            progress(context_handle)
         standing.target = recv.ravel()
         return standing
 

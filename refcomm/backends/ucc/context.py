@@ -59,7 +59,7 @@ class _OutOfBand:
 
 
 class Context:
-    """Making and destroying one are collective and blocking. `lock` is held around every call into it."""
+    """Making and destroying one are collective and blocking. `lock` guards what UCC does not make thread-safe."""
 
     def __init__(self, library: ctypes.CDLL, handle: c_void_p, comm: MPI.Intracomm, ranks: Sequence[int]) -> None:
         self.library = library
