@@ -18,6 +18,7 @@ from refcomm.monitor.sites import is_own, main_stack
 from refcomm.monitor.termination import abort_job, fail_at_exit, flush_output
 from refcomm.ranks import fold
 from refcomm.records.model import Json, place
+from refcomm.work import verdict_behind
 
 if TYPE_CHECKING:
     from refcomm.runtime import Runtime
@@ -98,6 +99,7 @@ class Lifecycle:
         cause: BaseException | None = error
         for _ in range(16):
             cause = cause if cause is None or isinstance(cause, DistError) else cause.__cause__ or cause.__context__
+        cause = cause and verdict_behind(cause)
         if isinstance(cause, DistError) and cause._incident:
             ending["culprits"] = fold(cause.culprits)
         flush_output()

@@ -24,9 +24,11 @@ from refcomm.transfer import CHUNK_BYTES, Buffers, chunk_length, pieces, rooms
 
 OBJECTS = "object"
 
-# The digest of the dtype, element count, element size, sender's group rank, pairing number, data tag
+MAX_TAG = 2**20 - 1
+
+# The group's mark, the digest of the dtype, element count, element size, sender's group rank, pairing number, data tag
 # (0 if the data is inside), and the lengths of the dtype's name and the sender's line, which follow.
-_ENVELOPE = struct.Struct("<qqiiqiBB")
+_ENVELOPE = struct.Struct("<qqqiiqiBB")
 # Small enough to be sent eagerly, so that a short send returns without its receive, as in MPI.
 _INSIDE_BYTES = 1024
 _NAME_BYTES = 100
@@ -52,12 +54,17 @@ class MessagePlan(Signature):
 class Post:
     """One group's sends and receives. Each is posted at once, under the tracker's lock, which fixes their order."""
 
-    def __init__(self, setting: Setting, tracker: Tracker) -> None:
+    def __init__(self, setting: Setting, tracker: Tracker, name: str) -> None:
         self._fabric = setting.fabric
         self._ranks = setting.ranks
         self._rank = setting.rank
         self._tracker = tracker
-        self._data_tag = 0
+        # MPI gives a freed communicator's id to the next one, along with any message that nobody received. So each
+        # group has a stretch of tags of its own where MPI has room, and its mark shows what still gets through.
+        self._mark = agreement.digest(tracker.identity["run_id"], name)
+        self.max_tag = min(MAX_TAG, setting.fabric.max_tag)
+        self._first_tag = self._mark % ((setting.fabric.max_tag + 1) // (self.max_tag + 1)) * (self.max_tag + 1)
+        self._data_tag = self._mark % setting.fabric.max_tag
 
     def send(self, ticket: Ticket, plan: MessagePlan, data: Buffer, peer: int, tag: int, pairing: int) -> Steps:
         itemsize = data.dtype.storage.itemsize
@@ -70,9 +77,9 @@ class Post:
             self._data_tag = data_tag = self._data_tag % self._fabric.max_tag + 1
         name, place = plan.dtype_name, ticket.site.place
         head = _ENVELOPE.pack(
-            plan.dtype_digest, data.size, itemsize, self._rank, pairing, data_tag, len(name), len(place)
+            self._mark, plan.dtype_digest, data.size, itemsize, self._rank, pairing, data_tag, len(name), len(place)
         )
-        request = self._fabric.post_envelope(b"".join((head, name, place, inside)), peer, tag)
+        request = self._fabric.post_envelope(b"".join((head, name, place, inside)), peer, self._first_tag + tag)
         self._tracker.start(ticket)
         steps = _send_rest(plan.mpi, request, data, peer, data_tag)
         return steps if plan.gpu is None else on_device(plan.gpu, steps, [data])
@@ -89,7 +96,7 @@ class Post:
     ) -> Steps:
         """`target` gives the buffer, given the element count that came. The sender's rank is added to `source`."""
         room = bytearray(_ROOM_BYTES)
-        request = self._fabric.await_envelope(room, peer, tag)
+        request = self._fabric.await_envelope(room, peer, self._first_tag + tag)
         steps = self._open(ticket, plan, target, tag, source, request, room)
         return steps if plan.gpu is None else on_device(plan.gpu, steps, outputs)
 
@@ -98,7 +105,9 @@ class Post:
         envelope: Request, room: bytearray,
     ) -> Steps:  # fmt: skip
         yield envelope
-        digest, count, itemsize, peer, pairing, data_tag, name_length, place_length = _ENVELOPE.unpack_from(room)
+        mark, digest, count, itemsize, peer, pairing, data_tag, name_length, place_length = _ENVELOPE.unpack_from(room)
+        if mark != self._mark:
+            raise RuntimeError("got a message that was sent, and never received, on a group that has been destroyed")
         source.append(self._ranks[peer])
         self._tracker.count_received(ticket, source[0], tag, pairing)
         inside = _ENVELOPE.size + name_length + place_length

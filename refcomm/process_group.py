@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections import deque
 from collections.abc import Callable
 from threading import get_ident
+from time import monotonic_ns
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from refcomm.analysis import agreement
 from refcomm.analysis.finding import Finding
+from refcomm.analysis.stalls import STALL_AGE
 from refcomm.backends.base import Steps
 from refcomm.buffers.buffer import Buffer
 from refcomm.buffers.device import on_device
@@ -17,12 +20,14 @@ from refcomm.errors import DistBackendError, DistError
 from refcomm.messages import MessagePlan, Post
 from refcomm.monitor.failure import local_failure, mismatch_error
 from refcomm.monitor.ledger import Ledger
+from refcomm.monitor.sites import is_own
 from refcomm.monitor.tracker import Signature, Ticket
-from refcomm.ops import MONITORED_BARRIER, Op
+from refcomm.ops import MONITORED_BARRIER, NEW_GROUP, Op
 from refcomm.planning import Plan, Setting, Splits, plan_collective
 from refcomm.progress import keep_for_ever
 from refcomm.ranks import unfold
 from refcomm.records.layout import ANY_SOURCE, BLOCKED, COLLECTIVE, POLLED, RECV, SEND, UNWATCHED
+from refcomm.records.model import place
 from refcomm.transfer import Buffers
 from refcomm.work import Work
 
@@ -51,7 +56,8 @@ class Group:
         self.watchdog = runtime.watchdog
         self.may_block = runtime.may_block
         self.ballot = setting.fabric.ballot
-        self._post = Post(setting, runtime.tracker)
+        self._post = Post(setting, runtime.tracker, ledger.name)
+        self.max_tag = self._post.max_tag
         self._plans: dict[object, Any] = {}
         self.shortcuts: dict[object, Callable[[Any, Any], bool]] = {}
         self.queue: deque[Work] = deque()
@@ -93,6 +99,8 @@ class Group:
         """Number and record a collective, then run it here if it is the group's turn, or else queue it."""
         if self.ledger.failure is not None or not self.watchdog.threaded:
             self._admit(plan)
+        if self.busy and not async_op:
+            self._refuse_reentry()
         with self.lock:
             ticket = self.tracker.prepare(self.ledger, plan, _getframe(1))
             self.tracker.enter(ticket, UNWATCHED if async_op else plan.mode, COLLECTIVE, -1, -1, plan.balance)
@@ -104,7 +112,7 @@ class Group:
             work._advance()
             return work
         else:
-            work.wait()
+            work._wait_as_caller()
         return None
 
     def cached(self, key: object) -> Any:
@@ -119,6 +127,7 @@ class Group:
     def _enqueue(self, ticket: Ticket, plan: Plan, inputs: Buffers, outputs: Buffers) -> Work:
         work = Work(self, ticket, self.steps(ticket, plan, inputs, outputs, False), outputs, True)
         self.queue.append(work)
+        ticket.turn = math.inf
         if not self.busy:
             self.next_turn()
         return work
@@ -252,7 +261,7 @@ class Group:
             else:
                 self.messages[work] = None
             self.progress.add(work)
-        work.wait()
+        work._wait_as_caller()
 
     def give_up(self, ticket: Ticket, raised: BaseException, buffers: object, is_collective: bool) -> NoReturn:
         error = self.fail(ticket, raised, buffers)
@@ -279,6 +288,7 @@ class Group:
 
     def next_turn(self) -> None:
         self.busy, self._turn = True, self.queue[0]
+        self.queue[0]._ticket.turn = monotonic_ns()
         self.progress.add(self.queue[0])
 
     def has_turn(self, work: Work) -> bool:
@@ -301,7 +311,6 @@ class Group:
 
     def fail(self, ticket: Ticket, raised: BaseException | None, buffers: object) -> BaseException:
         """The logged error of a call that raised, or whose group broke if it did not."""
-        ledger, spec = self.ledger, ticket.signature.spec
         error: BaseException
         if isinstance(raised, DistError):
             error = raised
@@ -309,19 +318,50 @@ class Group:
             keep_for_ever((buffers, raised))
             cause = None if isinstance(raised, _Abandoned) else raised
             if cause is not None:
-                place = ticket.site.place.decode(errors="replace")
-                message = f"{spec['op']} on {ledger.about} failed on rank {self.tracker.rank} at {place}: {cause!r}"
-                culprits = [] if _is_from_library(cause) else [self.tracker.rank]
-                finding = Finding(
-                    "transport" if _is_from_library(cause) else "unknown", culprits, message, group=ledger.name
-                )
-                self.watchdog.tell_peers(local_failure(ledger.name, "DistBackendError", finding, self.tracker.folder))
+                self._break_here(ticket, cause)
             if isinstance(ticket.signature, Plan) and ticket.signature.checked:
                 self.ballot.withdraw()
             error = self._broken_error(ticket.signature, entered=True)
             error.__cause__ = cause
         self.runtime.log_failure(ticket, error)
         return error
+
+    def interrupt(self, ticket: Ticket, raised: BaseException) -> None:
+        """A signal handler's exception has ended a synchronous call that was waiting."""
+        if isinstance(ticket.signature, Plan) and self._turn and self._turn._ticket is ticket:
+            self.ballot.withdraw()
+        if monotonic_ns() - ticket.read("created") < 1e9 * STALL_AGE:
+            self._break_here(ticket, raised)
+            return
+        # It was stalled, so the verdict on the group is to name who held it up.
+        ticket.expired = True
+        self.shortcuts.clear()
+        self.tracker.watch(ticket, BLOCKED)
+
+    def _break_here(self, ticket: Ticket, cause: BaseException) -> None:
+        ledger, op, from_library = self.ledger, ticket.signature.spec["op"], _is_from_library(cause)
+        what = f"{type(cause).__name__}: {cause}".removesuffix(": ")
+        if from_library and op == NEW_GROUP.name:
+            what += "\n  MPI may be out of communicators; destroy_process_group(group) frees a group's two"
+        message = f"{op} on {ledger.about} failed on rank {self.tracker.rank} at {place(ticket.site.frame)}: {what}"
+        culprits = [] if from_library else [self.tracker.rank]
+        finding = Finding("transport" if from_library else "unknown", culprits, message, group=ledger.name)
+        self.watchdog.tell_peers(local_failure(ledger.name, "DistBackendError", finding, self.tracker.folder))
+
+    def _refuse_reentry(self) -> None:
+        """A signal handler's call would queue for ever behind the call that the handler has interrupted."""
+        turn, frame = self._turn, _getframe().f_back
+        while frame is not None:
+            name = frame.f_code.co_name
+            if name in ("shortcut", "run_here", "_advance") and is_own(frame.f_code.co_filename):
+                owner = frame.f_locals.get("self") or frame.f_locals.get("group")
+                runs_here = turn is None and owner is self and frame.f_locals.get("is_collective", True)
+                if runs_here or (owner is turn and turn is not None and turn._lock.locked()):
+                    raise DistBackendError(
+                        f"a collective on {self.ledger.about} was called inside another on the same thread, as from a "
+                        "signal handler. Let the handler set a flag, and make the call from the program's loop"
+                    )
+            frame = frame.f_back
 
     def hand_over(self, error: BaseException) -> BaseException:
         """Note that the program is about to get an error, and so may be dealing with it."""

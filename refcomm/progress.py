@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from refcomm.backends.base import Request
+from refcomm.errors import DistBackendError
 from refcomm.monitor.threads import start_thread
 
 _SPINS, _CROWDED_SPINS = range(1000), range(100)
@@ -65,6 +66,8 @@ class Progress:
         self._waiters.append(None)
         try:
             while not task._done:
+                if self._stopping:
+                    self._park()
                 current = first()
                 moved = current._advance()
                 now = time.monotonic()
@@ -85,6 +88,13 @@ class Progress:
         finally:
             self._waiters.pop()
 
+    def _park(self) -> None:
+        """The run is over, and a thread of the program's is still waiting for a message."""
+        if not threading.current_thread().daemon:
+            raise DistBackendError("the run has ended while this call was waiting")
+        self._waiters.pop()
+        threading.Event().wait()
+
     def sweep(self) -> bool:
         self._poke()
         moved = False
@@ -98,6 +108,9 @@ class Progress:
         self._wake.set()
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join(5)
+        deadline = time.monotonic() + 1
+        while self._waiters and time.monotonic() < deadline:
+            time.sleep(0.001)
         if self.active:
             keep_for_ever(self.active.copy())
 

@@ -172,7 +172,8 @@ class Runtime:
     def note_handed_over(self, error: BaseException, broken: bool) -> None:
         if error is self._unseen_error:
             self._unseen_error = None
-        self.watchdog.error_at = math.inf if broken else max(self.watchdog.error_at, self.tracker.calls)
+        self.watchdog.error_at = self.tracker.calls
+        self.watchdog.saw_broken_group |= broken
 
     def finish(self, by: str, drain: bool) -> None:
         """This rank will make no more calls. It goes on answering for itself until `close`."""

@@ -21,6 +21,10 @@ from refcomm.records.model import place
 if TYPE_CHECKING:
     from refcomm.process_group import Group
 
+_FOR_EVER = 1 << 62
+# The error of the latest `wait(timeout)` that ran out, and its Work.
+_last_short_wait: list[Any] = []
+
 
 class Work:
     """The handle of a call made with `async_op=True`, or of an `isend` or `irecv`.
@@ -46,6 +50,8 @@ class Work:
         self._source: list[int] = []
         self._blocked = 0
         self._watched = False
+        # A wait that begins before this moment carries on from the last one.
+        self._resumes_until = 0.0
 
     def wait(self, timeout: Timeout | None = None) -> bool:
         """Block until the call has ended, and return True or raise its error.
@@ -55,10 +61,13 @@ class Work:
         limit = math.inf if timeout is None else seconds(timeout, allow_zero=True)
         if not self._await(limit):
             ticket = self._ticket
-            raise DistTimeoutError(
-                f"{ticket.signature.spec['op']} on {ticket.ledger.about}, started at {place(ticket.site.frame)}, "
-                f"is still pending after a wait of {duration(limit)}"
+            number = f" #{ticket.read('collective_seq')}" if self._is_collective else ""
+            error = DistTimeoutError(
+                f"{ticket.signature.spec['op']}{number} on {ticket.ledger.about}, started at "
+                f"{place(ticket.site.frame)}, is still pending after a wait of {duration(limit)}"
             )
+            _last_short_wait[:] = error, self
+            raise error
         if self._error is not None:
             raise self._observed(self._error)
         return True
@@ -71,7 +80,7 @@ class Work:
 
     def is_success(self) -> bool:
         """Whether the call has ended without an error."""
-        return self.is_completed() and self._error is None
+        return self.is_completed() and self.exception() is None
 
     def exception(self) -> BaseException | None:
         """The call's error; None if it has succeeded or is still pending."""
@@ -100,6 +109,7 @@ class Work:
             future = self._future = Future(self)
         if done:
             future._resolve()
+        self._watch(layout.POLLED)
         return future
 
     def __repr__(self) -> str:
@@ -120,12 +130,26 @@ class Work:
         # A wait that gives up before the group would is a way out of any cycle.
         bounded = limit < self._ticket.timeout or "timeout" in spec
         self._watch(layout.BOUNDED if bounded else layout.BLOCKED, 1)
+        began = time.monotonic()
         try:
-            group.progress.wait(self, self._first, time.monotonic() + limit)
+            group.progress.wait(self, self._first, began + limit)
         finally:
+            # A loop of short waits is one long wait, unless the program spends more time on other things.
+            self._resumes_until = 2 * time.monotonic() - began
             self._owner = None
             self._watch(layout.POLLED, -1)
         return self._done
+
+    def _wait_as_caller(self) -> None:
+        """The wait of a synchronous call. Once that has raised, the program owns its arrays again, so it must stop."""
+        try:
+            self.wait()
+        except BaseException as raised:
+            if not self._done:
+                with self._lock:
+                    self._request = _Never(self._request)
+                self._group.interrupt(self._ticket, raised)
+            raise
 
     def _watch(self, mode: int, change: int = 0) -> None:
         """Tell the record how the program is waiting, as one more or one fewer thread blocks."""
@@ -133,9 +157,11 @@ class Work:
             return
         with self._group.lock:
             self._blocked += change
-            self._ticket.polled = time.monotonic_ns()
+            # Whoever holds the future may be waiting on it where refcomm cannot see.
+            self._ticket.polled = time.monotonic_ns() if self._future is None else _FOR_EVER
             if change > 0 or not self._blocked:
-                restart = not self._watched or (change > 0 and not self._is_collective)
+                afresh = change > 0 and not self._is_collective and time.monotonic() > self._resumes_until
+                restart = not self._watched or afresh
                 self._group.tracker.watch(self._ticket, mode, restart)
                 self._watched = True
 
@@ -175,11 +201,32 @@ class Work:
         return True
 
     def _finish(self) -> None:
+        if _last_short_wait and _last_short_wait[-1] is self:
+            _last_short_wait.clear()
         with self._group.lock:
             self._group.retire(self._ticket, self._is_collective, self._error is not None, self)
             self._done, future = True, self._future
         if future is not None:
             future._resolve()
+
+
+def verdict_behind(error: BaseException) -> BaseException:
+    """For the error of a short wait that is ending the program: give the call up, and find out who held it up."""
+    if not _last_short_wait or _last_short_wait[0] is not error:
+        return error
+    work: Work = _last_short_wait[1]
+    work._ticket.expired = True
+    work._resumes_until = math.inf
+    work._await(math.inf)
+    return work.exception() or error
+
+
+class _Never:
+    def __init__(self, kept: object) -> None:
+        self.kept = kept
+
+    def Test(self) -> bool:
+        return False
 
 
 class Future(concurrent.futures.Future[Any]):

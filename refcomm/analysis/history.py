@@ -35,8 +35,8 @@ def find_mismatches(run: Run) -> list[Finding]:
             calls = [call for record in records if (call := record.find_collective(name, seq))]
             found.append((min(call.created for call in calls), finding))
             reported += 1
-            if any(call.state == "completed" for call in calls):
-                finding.message += "\n  it completed without an error, so its results may be wrong"
+            if done := sum(call.state == "completed" for call in calls):
+                finding.message += f"\n  it completed without an error on {done} of them, whose results may be wrong"
             # Unless the check stopped it, the group is out of step from here on, and the rest are echoes.
             if reported == _MISMATCHES_IN_A_GROUP or any(call.state != "failed" for call in calls):
                 break

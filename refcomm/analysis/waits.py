@@ -170,6 +170,9 @@ def _is_being_received(run: Run, rank: int, send: Call) -> bool:
     receiver = known(run, send.peer)
     if receiver is None:
         return False
+    # A rank with very many open calls does not list them all, and any of the rest may be the receive.
+    if receiver.state.get("unlisted"):
+        return True
     received = receiver.channels.get((send.group, rank), {}).get(send.tag, (0, 0))[1]
     return 0 < send.pairing <= received or any(
         call.is_open

@@ -125,8 +125,8 @@ def sender(group: Group, name: str, global_rank: Any, group_rank: Any) -> int | 
 
 def _tag(group: Group, tag: Any) -> int:
     number: int = tag if type(tag) is int else whole_number(tag, "tag", "a tag")
-    if not 0 <= number <= group.setting.fabric.max_tag:
-        raise ValueError(f"tag: expected 0 to {group.setting.fabric.max_tag}, got {number}")
+    if not 0 <= number <= group.max_tag:
+        raise ValueError(f"tag: expected 0 to {group.max_tag}, got {number}")
     return number
 
 

@@ -15,6 +15,9 @@ FOR_A_STOPPED_RANK = 15.0
 # For a program that caught the error, to save what it can.
 FOR_A_HANDLER = 1800.0
 
+# A rank that was handed an error has made no call since, or has gone on to use other groups.
+JUST_CAUGHT, WENT_ON = "caught", "went on"
+
 
 def pending_end(view: View, timeout: float) -> tuple[str, float] | None:
     """A reason to end the job, and for how many seconds it must hold first."""
@@ -49,6 +52,9 @@ def pending_end(view: View, timeout: float) -> tuple[str, float] | None:
         grace = timeout if None in states else min(timeout, FOR_A_STOPPED_RANK)
     else:
         return None
+    # An exception that has nothing to do with an earlier error is not what those who went on are dealing with.
+    if any("culprits" not in records[rank].ending and rank not in blamed for rank in raised):
+        handlers = [rank for rank in handlers if records[rank].state["handling"] == JUST_CAUGHT]
     if handlers:
         return f"{reason}, and {name_ranks(handlers)} went on after catching the error", FOR_A_HANDLER
     return reason, grace

@@ -23,6 +23,7 @@ from refcomm.records.writer import RecordWriter
 _CLOSED_GROUPS_KEPT = 64
 _VERDICTS_KEPT = 4
 _RECENT_CALLS = 4
+_MANY_OPEN_CALLS = 128
 _write_entry = layout.NEW_ENTRY.pack_into
 
 
@@ -45,7 +46,7 @@ class Signature:
 class Ticket:
     """An open call. Its entry is the words from `base` on."""
 
-    __slots__ = ("base", "ledger", "polled", "signature", "site", "words")
+    __slots__ = ("base", "expired", "ledger", "polled", "signature", "site", "turn", "words")
     words: memoryview
     base: int
     ledger: Ledger
@@ -53,6 +54,10 @@ class Ticket:
     site: Site
     # When the program last asked about the call. Set only once it has.
     polled: int
+    # Set when the program has given up on the call, which then has no time left.
+    expired: bool
+    # For a collective that had to queue: when its turn came, or infinity. Its timeout runs from then.
+    turn: float
 
     def read(self, name: str) -> int:
         dtype, offset = layout.ENTRY.fields[name][:2]  # type: ignore[index]
@@ -63,7 +68,13 @@ class Ticket:
         return self.words.cast("B")[8 * self.base + layout.MODE_BYTE]
 
     @property
+    def kind(self) -> int:
+        return layout.kind_and_mode(self.words[self.base + layout.KIND_WORD])[0]
+
+    @property
     def timeout(self) -> float:
+        if hasattr(self, "expired"):
+            return 0.0
         return float(self.signature.spec.get("timeout", self.ledger.timeout))
 
 
@@ -89,6 +100,8 @@ class Tracker:
         self.first = self.cursor = self.writer.sections["entries"][0] // 8
         self.end = self.first + capacity * ENTRY_WORDS
         self._groups_made = 0
+        self._first_collectives: list[Ticket] = []
+        self._next_census = 0
         self.beat(monotonic_ns())
 
     def prepare(self, ledger: Ledger, signature: Signature, caller: FrameType) -> Ticket:
@@ -165,15 +178,33 @@ class Tracker:
     def open_tickets(self) -> list[Ticket]:
         """The open calls. Their texts are renewed here, so that they outlast any number of later calls."""
         with self.lock:
-            tickets = [*self.open.values(), *self._spilled]
-            floor = self.writer.text_floor
-            for ticket in tickets if floor else ():
-                words, base = ticket.words, ticket.base
-                if words[base + layout.SPEC_WORD] < floor or words[base + layout.SITE_WORD] < floor:
-                    self.renew_texts(ticket.signature, ticket.site)
-                    words[base + layout.SPEC_WORD] = ticket.signature.position
-                    words[base + layout.SITE_WORD] = ticket.site.position
-            return tickets
+            return self._renewed([*self.open.values(), *self._spilled])
+
+    def notable_tickets(self) -> list[Ticket]:
+        """The open calls, or where there are very many: those waited for, and each group's first collective."""
+        with self.lock:
+            if len(self.open) + len(self._spilled) <= _MANY_OPEN_CALLS:
+                return self.open_tickets()
+            if (began := monotonic_ns()) > self._next_census:
+                tickets = [ticket for ticket in self.open_tickets() if ticket.kind == COLLECTIVE]
+                tickets.sort(key=lambda ticket: -ticket.words[ticket.base])
+                self._first_collectives = list({ticket.ledger: ticket for ticket in tickets}.values())
+                self._next_census = began + 100 * (monotonic_ns() - began)
+            modes = self.writer.octets[layout.MODE_BYTE :: 8]
+            watched = [ticket for base, ticket in self.open.items() if modes[base]]
+            first = [t for t in self._first_collectives if t in self._spilled or self.open.get(t.base) is t]
+            blocking = [ticket for ticket in watched if modes[ticket.base] != layout.POLLED]
+            return self._renewed(list(dict.fromkeys([*first, *blocking, *watched[:_MANY_OPEN_CALLS]])))
+
+    def _renewed(self, tickets: list[Ticket]) -> list[Ticket]:
+        floor = self.writer.text_floor
+        for ticket in tickets if floor else ():
+            words, base = ticket.words, ticket.base
+            if words[base + layout.SPEC_WORD] < floor or words[base + layout.SITE_WORD] < floor:
+                self.renew_texts(ticket.signature, ticket.site)
+                words[base + layout.SPEC_WORD] = ticket.signature.position
+                words[base + layout.SITE_WORD] = ticket.site.position
+        return tickets
 
     def open_group(self, name: str, desc: str, ranks: Sequence[int], timeout: float) -> Ledger:
         with self.lock:
@@ -229,7 +260,7 @@ class Tracker:
         """This rank's record as it is now: the whole ring, or only the open and the latest calls."""
         with self.lock:
             self.beat(monotonic_ns())
-            tickets = self.open_tickets()
+            tickets = self.open_tickets() if whole else self.notable_tickets()
             if whole:
                 memory: Any = bytes(self.writer.memory)
                 rows = [self._words[self.first : self.end], *map(self._row, self._spilled)]
@@ -243,14 +274,16 @@ class Tracker:
                 rows += map(self._row, tickets)
             record = Reader(lambda offset, size: memory[offset : offset + size]).record(b"".join(rows))
             record.state = dict(self.state)
+            if len(tickets) < len(self.open) + len(self._spilled):
+                record.state["unlisted"] = True
             return record
 
     def _row(self, ticket: Ticket) -> memoryview:
         return ticket.words[ticket.base : ticket.base + ENTRY_WORDS]
 
     def _find_room(self) -> int:
-        """The next slot whose call has ended. If all are open, one call moves out of the file."""
-        base, crowded = self.cursor, len(self.open) == self.writer.capacity
+        """The next slot whose call has ended. If most are open, one call moves out of the file."""
+        base, crowded = self.cursor, 4 * len(self.open) > 3 * self.writer.capacity
         for _ in range(self.writer.capacity):
             ticket = self.open.get(base)
             if ticket is None or (crowded and ticket.mode == layout.UNWATCHED):

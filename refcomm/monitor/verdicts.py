@@ -58,7 +58,11 @@ def confirmed(graph: WaitGraph, earlier: set[CallKey]) -> list[Wait]:
 def may_fail_early(graph: WaitGraph, wait: Wait) -> bool:
     if wait not in graph.hopeless or any(call.spec.get("wait_all_ranks") for call in wait.calls.values()):
         return False
-    return wait.call.kind == layout.COLLECTIVE or wait.call.blocks
+    if wait.call.kind == layout.COLLECTIVE or wait.call.blocks:
+        return True
+    # A program that polls a message may have other things to do, so it gets the whole timeout.
+    ((rank, call),) = wait.calls.items()
+    return graph.run.records[rank].age(call) >= wait.group.timeout
 
 
 def failures(graph: WaitGraph, proven: list[Wait], expired: list[Wait], folder: Path | None) -> list[Failure]:

@@ -16,6 +16,7 @@ from refcomm.backends.base import Request, Steps
 from refcomm.config import Settings
 from refcomm.monitor import verdicts
 from refcomm.monitor.election import Election
+from refcomm.monitor.endings import JUST_CAUGHT, WENT_ON
 from refcomm.monitor.failure import Failure, local_failure
 from refcomm.monitor.investigator import Investigator
 from refcomm.monitor.log import Log, say
@@ -70,8 +71,9 @@ class Watchdog:
         self.fresh_until = 0
         # User code that a call's completion will run, which can act as a thread can.
         self.callbacks = 0
-        # The number of calls made when the program was last handed an error, or infinity if a group broke.
-        self.error_at: float = -1
+        # The number of calls made when the program was last handed an error.
+        self.error_at = -1
+        self.saw_broken_group = False
         # Set for a call that cannot be told of its failure, so that it is at least logged.
         self.log_stuck: Callable[[Ticket, Failure], None] = lambda ticket, failure: None
         self.on_closed: Callable[[bool], None] = lambda clean: None
@@ -199,8 +201,10 @@ class Watchdog:
                 say(f"ending the job: {letter['reason']}.")
             abort_job(self._mailbox.abort, at_once=letter["by"] == self._tracker.rank, meanwhile=self._mailbox.collect)
 
-    def _is_handling(self) -> bool:
-        return self.error_at >= self._tracker.calls
+    def _is_handling(self) -> str | None:
+        if self.error_at >= self._tracker.calls:
+            return JUST_CAUGHT
+        return WENT_ON if self.saw_broken_group else None
 
     def _own_record(self) -> Record:
         self._tracker.note(stack=main_stack(), handling=self._is_handling())
@@ -220,7 +224,7 @@ class Watchdog:
         warn_after = self._settings.warn_after
         oldest, watched, expired, overdue = 0.0, 0, [], []
         with self._tracker.lock:
-            for ticket in self._tracker.open_tickets():
+            for ticket in self._tracker.notable_tickets():
                 waited, past_deadline = self._timing(ticket, now)
                 if waited >= min(STALL_AGE, warn_after) or past_deadline > -min(STALL_AGE, ticket.timeout / 2):
                     oldest = max(oldest, waited, 1e-9)
@@ -267,6 +271,9 @@ class Watchdog:
             now - (words[base + layout.WAITED_WORD] - self._epoch) / 1e9 if words[base + layout.WAITED_WORD] else age
         )
         if kind == layout.COLLECTIVE:
+            # A queue that moves is no fault, however long it is. A barrier's own timeout is a promise, though.
+            if hasattr(ticket, "turn") and ticket.timeout == ticket.ledger.timeout:
+                age = now - (ticket.turn - self._epoch) / 1e9
             return waited, age - ticket.timeout
         # A receive may be posted long before its send, so only the wait for it can time out.
         return waited, -math.inf if mode == layout.POLLED else waited - ticket.timeout

@@ -3,6 +3,8 @@
 A comment of the form `at: mark` names a line for the tests.
 """
 
+import concurrent.futures
+import contextlib
 import ctypes
 import json
 import multiprocessing
@@ -336,6 +338,83 @@ def restarts():
         dist.all_reduce(data)
         assert (data[0], dist.get_rank()) == ((half.size, half.rank) if comm else (SIZE, RANK))
     MPI.Finalize()
+
+
+def stale_messages():
+    for value in range(6):
+        group, data = dist.new_group(), np.full(1, value)
+        if RANK == 0:
+            dist.send(data, 1, group)
+            dist.send(data + 100, 1, group)
+        else:
+            # The rare group that shares its tags with an earlier one raises instead.
+            with contextlib.suppress(RuntimeError):
+                dist.recv(data, 0, group)
+            assert data == value
+        dist.barrier()
+        dist.destroy_process_group(group)
+
+
+def listens_in_vain(wait):
+    if not IS_ODD:
+        wait(dist.irecv(np.ones(1), 1 - RANK))
+
+
+def waits_in_a_loop():
+    def wait(work):
+        while True:
+            with contextlib.suppress(dist.DistTimeoutError):
+                work.wait(0.3)
+
+    listens_in_vain(wait)
+
+
+def waits_on_a_future():
+    listens_in_vain(lambda work: concurrent.futures.wait([work.get_future()]).done.pop().result())
+
+
+def gives_up_waiting():
+    if IS_ODD:
+        load_shard()
+    dist.all_reduce(np.ones(1), async_op=True).wait(1.5)
+
+
+def is_interrupted():
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    data = np.ones(1)
+    if IS_ODD:
+        wait_for("go")
+    else:
+        signal.setitimer(signal.ITIMER_REAL, 1.5)
+    try:
+        dist.all_reduce(data)
+    except KeyboardInterrupt:
+        data[0] = 100
+        Path("go").touch()
+        try:
+            step()
+        finally:
+            assert data[0] == 100
+
+
+def raises_long_after_a_caught_error():
+    pair = dist.new_group([0, 1])
+    with contextlib.suppress(dist.MonitoredBarrierError):
+        time.sleep(1.5 * (RANK == 0))
+        dist.monitored_barrier(pair, 0.3)
+    steps(10)
+    raises_while_others_compute()
+
+
+def many_pending_calls():
+    time.sleep(2 * RANK)
+    arrays = [np.ones(1) for _ in range(10_000)]
+    idle = [dist.irecv(np.ones(1), 1 - RANK, tag=tag) for tag in range(300)]
+    threading.Thread(target=dist.recv, args=(np.ones(1), 1 - RANK, None, 999), daemon=True).start()
+    for work in [dist.all_reduce(data, async_op=True) for data in arrays]:
+        work.wait()
+    assert arrays[-1] == SIZE and not idle[0].is_completed()
+    dist.barrier()
 
 
 def misses_a_barrier(absence=load_shard):

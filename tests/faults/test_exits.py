@@ -66,3 +66,13 @@ def test_a_segfault_is_traced_to_its_line(run):
 def test_shutdown_does_not_wait_for_a_stopped_peer(run):
     job = run("stopped_at_the_end", 2, odd=0, REFCOMM_TIMEOUT=2)
     assert job.status != 0 and "no answer from rank 0" in job.output
+
+
+@pytest.mark.parametrize(("name", "timeout"), [("waits_in_a_loop", 1800), ("waits_on_a_future", 2)])
+def test_other_ways_of_waiting_for_a_rank_that_has_exited(run, name, timeout):
+    run(name, 2, odd=0, REFCOMM_TIMEOUT=timeout).assert_raised("PeerExitedError", [0], [1])
+
+
+def test_an_error_caught_long_ago_does_not_keep_a_failed_job_alive(run):
+    job = run("raises_long_after_a_caught_error", 3, odd=2)
+    assert job.status != 0 and "ending the job: rank 2 raised" in job.output

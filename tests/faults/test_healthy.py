@@ -18,6 +18,15 @@ def test_a_clean_run_says_nothing_and_leaves_nothing(run, name, ranks):
     assert not (job.folder / "refcomm-runs").exists()
 
 
+def test_many_pending_calls_and_receives_that_nobody_answers(run):
+    run("many_pending_calls", 2).assert_silent_success()
+
+
+def test_a_destroyed_groups_message_never_reaches_a_later_group(run):
+    job = run("stale_messages", 2)
+    assert job.status == 0, job.output
+
+
 def test_a_run_never_overwrites_an_earlier_one(run, tmp_path):
     for odd, calls in ((-1, 6), (0, 5)):
         run("uneven_input", 0, odd, REFCOMM_DIR="kept", SLURM_JOB_ID=8812, SLURM_NTASKS=4).assert_silent_success()

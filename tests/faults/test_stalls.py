@@ -50,6 +50,8 @@ def test_a_rank_that_comes_after_the_timeout_is_told(start, topology):
 @pytest.mark.parametrize(("name", "odd"), [("stopped", 0), ("holds_the_gil", 2)])
 def test_an_unresponsive_rank(run, name, odd):
     job = run(name, odd=odd, REFCOMM_TIMEOUT=2)
+    # Open MPI wakes a stopped rank as it ends the job, and then that rank is told too.
+    (job.folder / f"error.{odd}.json").unlink(missing_ok=True)
     job.assert_raised("DistTimeoutError", [odd], job.others(odd), f"last call all_reduce #2 at {at('step')}")
     job.assert_verdict("unresponsive", [odd])
 
@@ -130,3 +132,14 @@ def test_a_work_that_nobody_waits_for_is_logged(run):
     )
     (path,) = job.folder.glob("refcomm-runs/*/rank-0.jsonl")
     assert {"strings": failure[0], "integers": failure[1]} in map(json.loads, path.read_text().splitlines())
+
+
+def test_an_uncaught_short_wait_names_the_rank_that_was_late(run):
+    job = run("gives_up_waiting", 3, odd=1)
+    assert "for rank 1." in job.output
+    job.assert_verdict("missing", [1])
+
+
+def test_an_interrupted_call_leaves_its_array_alone(run):
+    job = run("is_interrupted", 2, odd=1, catch=True)
+    assert job.status == 0 and sorted(job.told("error")) == [0, 1], job.output
