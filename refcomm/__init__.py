@@ -59,6 +59,8 @@ from refcomm.errors import (
     MonitoredBarrierError,
     PeerExitedError,
 )
+from refcomm.lazy.tensor import CommTensor
+from refcomm.lazy.tracing import trace
 from refcomm.monitor.log import register_logger
 from refcomm.ops import ReduceOp
 from refcomm.work import Work
@@ -66,6 +68,7 @@ from refcomm.world import ProcessGroup
 
 __all__ = [
     "CollectiveMismatchError",
+    "CommTensor",
     "DeadlockError",
     "DistBackendError",
     "DistError",
@@ -123,4 +126,5 @@ __all__ = [
     "select_gpu",
     "send",
     "send_object_list",
+    "trace",
 ]

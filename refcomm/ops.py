@@ -1,4 +1,4 @@
-"""One description of each operation, read by validation, the check, the transfer and the analyzer."""
+"""One description of each operation, read by validation, the check, the transfer, the tracer and the analyzer."""
 
 from __future__ import annotations
 
@@ -39,6 +39,11 @@ class Op:
     listed: bool = False
     # Checked under REFCOMM_CHECK=0 too, because the check is what the operation consists of.
     always_checked: bool = False
+
+    @property
+    def node(self) -> str:
+        """The name in a traced graph, as PyTorch spells its own: `allreduce_`, `reduce_scatter_`, `alltoall_`."""
+        return self.name.replace("all_", "all", 1).replace("to_all", "toall") + "_"
 
 
 BROADCAST = Op("broadcast", "broadcast", "tensor", "tensor")

@@ -52,6 +52,8 @@ class Work:
         self._watched = False
         # A wait that begins before this moment carries on from the last one.
         self._resumes_until = 0.0
+        # Called once the call has succeeded. Unlike a future's callback, it runs none of the user's code.
+        self._release: Callable[[], None] | None = None
 
     def wait(self, timeout: Timeout | None = None) -> bool:
         """Block until the call has ended, and return True or raise its error.
@@ -206,6 +208,8 @@ class Work:
         with self._group.lock:
             self._group.retire(self._ticket, self._is_collective, self._error is not None, self)
             self._done, future = True, self._future
+        if self._release is not None and self._error is None:
+            self._release()
         if future is not None:
             future._resolve()
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 
 from refcomm import ops
+from refcomm.api import detour
 from refcomm.backends.base import Steps
 from refcomm.config import Timeout, seconds
 from refcomm.planning import Plan, plan_barrier
@@ -24,6 +25,8 @@ def barrier(
     """Return once every rank has called this. `timeout` replaces the group's; `device_ids` has no effect."""
     if (target := member(group)) is None:
         return None
+    if detour.needed():
+        return detour.work(ops.BARRIER, barrier, locals())
     spec = _limited(timeout)
     key = (ops.BARRIER, *spec.values())
     return target.run(target.cached(key) or target.remember(key, plan_barrier(target.setting, spec)), async_op)
@@ -36,6 +39,9 @@ def monitored_barrier(group: GroupLike = None, timeout: Timeout | None = None, w
     every absent rank; without, it fails as soon as one is known never to come.
     """
     if (target := member(group)) is None:
+        return
+    if detour.needed():
+        detour.take(ops.MONITORED_BARRIER, monitored_barrier, locals())
         return
     spec = _limited(timeout)
     deadline = time.monotonic() + spec.get("timeout", target.ledger.timeout)

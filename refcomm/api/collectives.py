@@ -7,17 +7,19 @@ and must be the same on all ranks.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from refcomm import ops
+from refcomm import ops, shortcuts
+from refcomm.api import detour
 from refcomm.buffers.adopt import adopt, adopt_all
 from refcomm.buffers.buffer import Buffer
 from refcomm.ops import ReduceOp
 from refcomm.planning import parse_splits
-from refcomm.shortcuts import repeat
 from refcomm.work import Work
 from refcomm.world import GroupLike, member, resolve_rank
+
+repeat: Callable[..., bool] = shortcuts.repeat
 
 
 def broadcast(
@@ -35,6 +37,8 @@ def broadcast(
     root = resolve_rank(target, "src", src, group_src)
     if not async_op and repeat(target, ops.BROADCAST, tensor, tensor, label, None, root):
         return None
+    if detour.needed(tensor):
+        return detour.work(ops.BROADCAST, broadcast, locals())
     data = (adopt(tensor, "tensor", target.rank != root),)
     return target.collective(ops.BROADCAST, data, data, async_op, label, None, root)
 
@@ -52,6 +56,8 @@ def all_reduce(
         return None
     if not async_op and repeat(target, ops.ALL_REDUCE, tensor, tensor, label, op, None):
         return None
+    if detour.needed(tensor):
+        return detour.work(ops.ALL_REDUCE, all_reduce, locals())
     data = (adopt(tensor, "tensor", True),)
     return target.collective(ops.ALL_REDUCE, data, data, async_op, label, op)
 
@@ -67,6 +73,8 @@ def all_reduce_coalesced(
     """`all_reduce` of several arrays of one dtype, as one call."""
     if (target := member(group)) is None:
         return None
+    if detour.needed(tensors):
+        return detour.work(ops.ALL_REDUCE_COALESCED, all_reduce_coalesced, locals())
     data = adopt_all([tensors] if hasattr(tensors, "shape") else tensors, "tensors", True)
     return target.collective(ops.ALL_REDUCE_COALESCED, data, data, async_op, label, op)
 
@@ -87,6 +95,8 @@ def reduce(
     root = resolve_rank(target, "dst", dst, group_dst)
     if not async_op and repeat(target, ops.REDUCE, tensor, tensor, label, op, root):
         return None
+    if detour.needed(tensor):
+        return detour.work(ops.REDUCE, reduce, locals())
     data = (adopt(tensor, "tensor", target.rank == root),)
     return target.collective(ops.REDUCE, data, data, async_op, label, op, root)
 
@@ -102,6 +112,8 @@ def all_gather(
     """Fill `tensor_list[i]` with the `tensor` of group rank i. Sizes may differ from rank to rank."""
     if (target := member(group)) is None:
         return None
+    if detour.needed(tensor, tensor_list):
+        return detour.work(ops.ALL_GATHER, all_gather, locals())
     outputs = adopt_all(tensor_list, "tensor_list", True)
     return target.collective(ops.ALL_GATHER, (adopt(tensor, "tensor", False),), outputs, async_op, label)
 
@@ -114,6 +126,8 @@ def all_gather_single(
         return None
     if not async_op and repeat(target, ops.ALL_GATHER_SINGLE, input_tensor, output_tensor, label, None, None):
         return None
+    if detour.needed(input_tensor, output_tensor):
+        return detour.work(ops.ALL_GATHER_SINGLE, all_gather_single, locals())
     inputs, outputs = (adopt(input_tensor, "input_tensor", False),), (adopt(output_tensor, "output_tensor", True),)
     return target.collective(ops.ALL_GATHER_SINGLE, inputs, outputs, async_op, label)
 
@@ -129,6 +143,8 @@ def all_gather_coalesced(
     """Fill `output_tensor_lists[i][j]` with `input_tensor_list[j]` of group rank i, as one call."""
     if (target := member(group)) is None:
         return None
+    if detour.needed(input_tensor_list, output_tensor_lists):
+        return detour.work(ops.ALL_GATHER_COALESCED, all_gather_coalesced, locals())
     inputs, name = adopt_all(input_tensor_list, "input_tensor_list", False), "output_tensor_lists"
     if not isinstance(output_tensor_lists, (list, tuple)):
         raise TypeError(f"{name}: expected a list of lists of arrays, got {type(output_tensor_lists).__name__}")
@@ -153,6 +169,8 @@ def gather(
     if (target := member(group)) is None:
         return None
     root = resolve_rank(target, "dst", dst, group_dst, default=0)
+    if detour.needed(tensor, gather_list):
+        return detour.work(ops.GATHER, gather, locals())
     outputs = _root_list(gather_list, "gather_list", target.rank == root, True)
     return target.collective(ops.GATHER, (adopt(tensor, "tensor", False),), outputs, async_op, label, None, root)
 
@@ -171,6 +189,8 @@ def scatter(
     if (target := member(group)) is None:
         return None
     root = resolve_rank(target, "src", src, group_src, default=0)
+    if detour.needed(scatter_list, tensor):
+        return detour.work(ops.SCATTER, scatter, locals())
     inputs = _root_list(scatter_list, "scatter_list", target.rank == root, False)
     return target.collective(ops.SCATTER, inputs, (adopt(tensor, "tensor", True),), async_op, label, None, root)
 
@@ -187,6 +207,8 @@ def reduce_scatter(
     """Combine the ranks' `input_list[i]` into the `output` of group rank i. Sizes may differ from one i to another."""
     if (target := member(group)) is None:
         return None
+    if detour.needed(input_list, output):
+        return detour.work(ops.REDUCE_SCATTER, reduce_scatter, locals())
     inputs = adopt_all(input_list, "input_list", False)
     return target.collective(ops.REDUCE_SCATTER, inputs, (adopt(output, "output", True),), async_op, label, op)
 
@@ -205,6 +227,8 @@ def reduce_scatter_single(
         return None
     if not async_op and repeat(target, ops.REDUCE_SCATTER_SINGLE, input, output, label, op, None):
         return None
+    if detour.needed(input, output):
+        return detour.work(ops.REDUCE_SCATTER_SINGLE, reduce_scatter_single, locals())
     inputs, outputs = (adopt(input, "input", False),), (adopt(output, "output", True),)
     return target.collective(ops.REDUCE_SCATTER_SINGLE, inputs, outputs, async_op, label, op)
 
@@ -220,6 +244,8 @@ def all_to_all(
     """Send `input_tensor_list[j]` of group rank i into `output_tensor_list[i]` of group rank j."""
     if (target := member(group)) is None:
         return None
+    if detour.needed(input_tensor_list, output_tensor_list):
+        return detour.work(ops.ALL_TO_ALL, all_to_all, locals())
     inputs = adopt_all(input_tensor_list, "input_tensor_list", False)
     outputs = adopt_all(output_tensor_list, "output_tensor_list", True)
     return target.collective(ops.ALL_TO_ALL, inputs, outputs, async_op, label)
@@ -248,6 +274,8 @@ def all_to_all_single(
         and repeat(target, ops.ALL_TO_ALL_SINGLE, input, output, label, None, None)
     ):
         return None
+    if detour.needed(input, output):
+        return detour.work(ops.ALL_TO_ALL_SINGLE, all_to_all_single, locals())
     inputs, outputs = (adopt(input, "input", False),), (adopt(output, "output", True),)
     return target.collective(ops.ALL_TO_ALL_SINGLE, inputs, outputs, async_op, label, None, None, splits)
 
@@ -270,6 +298,12 @@ def reduce_scatter_tensor(
 ) -> Work | None:
     """The older name of `reduce_scatter_single`."""
     return reduce_scatter_single(output, input, op, group, async_op, label=label)
+
+
+def allow_shortcuts(allowed: bool) -> None:
+    """A tracer must see calls on plain arrays too. Rebinding the name costs the shortcut nothing, as a flag would."""
+    global repeat
+    repeat = shortcuts.repeat if allowed else lambda *_: False
 
 
 def _root_list(arrays: Any, name: str, is_root: bool, writable: bool) -> list[Buffer]:

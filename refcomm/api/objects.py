@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from refcomm import ops
+from refcomm.api import detour
 from refcomm.api.point_to_point import other_rank, sender
 from refcomm.backends.base import Steps
 from refcomm.buffers.adopt import adopt
@@ -115,6 +116,7 @@ def send_object_list(
     """Send a list of objects to `dst`, as one message with tag 0."""
     if (target := member(group)) is None:
         return
+    detour.refuse_in_trace(ops.SEND_OBJECT_LIST.name)
     peer = other_rank(target, "dst", dst, group_dst)
     data = _pickled(_expect_list(object_list, "object_list"), "object_list")
     target.send(target.message_plan(ops.SEND_OBJECT_LIST, None), data, peer, 0, False)
@@ -131,6 +133,7 @@ def recv_object_list(
     """Replace the contents of `object_list` with what `src`, or any rank, sent. Returns the sender's global rank."""
     if (target := member(group)) is None:
         return -1
+    detour.refuse_in_trace(ops.RECV_OBJECT_LIST.name)
     peer = sender(target, "src", src, group_src)
     _expect_list(object_list, "object_list")
     received: list[Buffer] = []
@@ -148,6 +151,7 @@ def _move(
     group: Group, op: Op, sent: list[Buffer], root: int | None, label: Any, due: Callable[[list[int]], list[int]]
 ) -> list[Buffer]:
     """One tracked call: first the pickles' sizes, then the pickles. `due` picks the sizes due here."""
+    detour.refuse_in_trace(op.name)
     mpi = group.setting.fabric.mpi
     received: list[Buffer] = []
 

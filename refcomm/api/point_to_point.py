@@ -6,18 +6,25 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from refcomm import ops
+from refcomm.api import detour
 from refcomm.buffers.adopt import adopt
 from refcomm.buffers.buffer import Buffer
 from refcomm.process_group import Group
 from refcomm.work import Work
 from refcomm.world import GroupLike, member, resolve_rank, whole_number
 
+_MEMBER_FIELDS = ("op", "tensor", "group", "tag", "group_peer")
+
 
 def send(
     tensor: Any, dst: int | None = None, group: GroupLike = None, tag: int = 0, group_dst: int | None = None
 ) -> None:
     """Send `tensor` to `dst`. A short message is buffered; a long one waits for its receive."""
-    if (target := member(group)) is not None:
+    if (target := member(group)) is None:
+        return
+    if detour.needed(tensor):
+        detour.take(ops.SEND, send, locals())
+    else:
         peer = other_rank(target, "dst", dst, group_dst)
         _send(target, adopt(tensor, "tensor", False), peer, _tag(target, tag), False)
 
@@ -28,6 +35,8 @@ def isend(
     """Start to send `tensor`, which must not be changed until the Work has ended."""
     if (target := member(group)) is None:
         return None
+    if detour.needed(tensor):
+        return detour.work(ops.SEND, isend, locals())
     peer = other_rank(target, "dst", dst, group_dst)
     return _send(target, adopt(tensor, "tensor", False), peer, _tag(target, tag), True)
 
@@ -41,6 +50,8 @@ def recv(
     """
     if (target := member(group)) is None:
         return -1
+    if detour.needed(tensor):
+        return cast(int, detour.take(ops.RECV, recv, locals()))
     peer = sender(target, "src", src, group_src)
     return cast(int, _receive(target, adopt(tensor, "tensor", True), peer, _tag(target, tag), False))
 
@@ -51,6 +62,8 @@ def irecv(
     """Start a `recv`. The Work's `source_rank()` is the sender."""
     if (target := member(group)) is None:
         return None
+    if detour.needed(tensor):
+        return detour.work(ops.RECV, irecv, locals())
     peer = sender(target, "src", src, group_src)
     return cast(Work, _receive(target, adopt(tensor, "tensor", True), peer, _tag(target, tag), True))
 
@@ -71,7 +84,8 @@ class P2POp:
             raise ValueError(f"op: expected refcomm.isend or refcomm.irecv, got {op!r}")
         self.op, self.tensor, self.group, self.tag = op, tensor, group, tag
         self.peer, self.group_peer = peer, group_peer
-        adopt(tensor, "tensor", op is irecv)
+        if not detour.needed(tensor):
+            adopt(tensor, "tensor", op is irecv)
         if (target := member(group)) is not None:
             _tag(target, tag)
             # A ring of one sends to itself, which is safe in a batch that also holds the receive.
@@ -98,6 +112,10 @@ def batch_isend_irecv(p2p_op_list: Sequence[P2POp]) -> list[Work]:
         raise ValueError(
             "p2p_op_list: expected a receive for each send to this rank itself and the reverse, got an odd one"
         )
+    if detour.needed([op.tensor for op in p2p_op_list]):
+        members = [{name: getattr(op, name) for name in _MEMBER_FIELDS} for op in p2p_op_list]
+        parts = [(ops.SEND if fields["op"] is isend else ops.RECV, fields) for fields in members]
+        return cast("list[Work]", detour.hand_over(detour.Call("batch_isend_irecv_", _batch, {"ops": members}, parts)))
     calls = [(op, adopt(op.tensor, "tensor", op.op is irecv), _tag(target, op.tag)) for op in p2p_op_list]
     # The lock keeps another thread's call from taking a number in the middle of the batch.
     with target.lock:
@@ -106,6 +124,10 @@ def batch_isend_irecv(p2p_op_list: Sequence[P2POp]) -> list[Work]:
             for index, (op, data, tag) in enumerate(calls)
         ]
     return cast("list[Work]", works)
+
+
+def _batch(ops: list[dict[str, Any]]) -> list[Work]:
+    return batch_isend_irecv([P2POp(**fields) for fields in ops])
 
 
 def other_rank(group: Group, name: str, global_rank: Any, group_rank: Any) -> int:

@@ -1,0 +1,133 @@
+"""Which memory the pending calls read and write, and the wait before anything else touches it.
+
+A claim is on memory and not on an object, so it holds for every view and every wrapper of those bytes, and for no
+other part of the same array.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from refcomm.api.detour import Wrapper
+from refcomm.lazy.arrays import Footprint, footprint
+from refcomm.lazy.places import user_line
+from refcomm.records.model import place
+from refcomm.work import Work
+
+
+class Handle(Wrapper):
+    """The state of a CommTensor."""
+
+    __slots__ = ("__weakref__", "_array", "_readable", "_root", "_value", "_writable")
+    _array: Any
+    # The wrapper that this one is a view of.
+    _root: Handle | None
+    # The last epochs in which no claim stood in the way, which spare a second search.
+    _readable: int
+    _writable: int
+    # What a tracer knows of it.
+    _value: Any
+
+    def _wrap(self, array: Any) -> Handle:
+        """A wrapper for a view of this one's array."""
+        view = object.__new__(type(self))
+        view._array, view._root, view._value = array, self if self._root is None else self._root, None
+        view._readable, view._writable = self._readable, self._writable
+        return view
+
+
+@dataclass(eq=False, slots=True)
+class Claim:
+    work: Work
+    place: Footprint
+    writes: bool
+    family: weakref.ref[Handle]
+    # Keeps the address from being given to another array.
+    array: Any
+
+
+# Those of pending calls, and of failed ones for as long as their wrappers live. Any thread may remove one.
+claims: dict[Claim, None] = {}
+_epochs = itertools.count(1)
+_epoch = 0
+
+
+def stake(work: Work, read: list[Handle], written: list[Handle]) -> None:
+    global _epoch
+    staked = [_claim(work, handle, True) for handle in written]
+    in_place = set(map(id, written))
+    staked += [_claim(work, handle, False) for handle in read if id(handle) not in in_place]
+
+    def release() -> None:
+        for claim in staked:
+            claims.pop(claim, None)
+        work._release = None
+
+    claims.update(dict.fromkeys(staked))
+    _epoch = next(_epochs)
+    work._release = release
+    if work._done and work._error is None:
+        release()
+
+
+def _claim(work: Work, handle: Handle, writes: bool) -> Claim:
+    return Claim(work, footprint(handle._array), writes, weakref.ref(_family(handle)), handle._array)
+
+
+def _family(handle: Handle) -> Handle:
+    return handle if handle._root is None else handle._root
+
+
+def obstacles(handle: Handle, writing: bool) -> list[Claim]:
+    """The claims that a read or a write has to wait for. Never blocks."""
+    epoch = _epoch
+    if (handle._writable if writing else handle._readable) == epoch:
+        return []
+    own, found = footprint(handle._array), []
+    low, high = own.low, own.high
+    for claim in list(claims):
+        failed = claim.work._error is not None
+        if failed and claim.family() is None:
+            claims.pop(claim, None)
+        elif claim.place.low < high and low < claim.place.high and (writing or claim.writes) and own.meets(claim.place):
+            # A failure sticks to the wrappers that were passed, so that wrapping the array anew is a fresh start.
+            found += [claim] if not failed or claim.family() is _family(handle) else []
+    if not found:
+        handle._readable = epoch
+        if writing:
+            handle._writable = epoch
+    return found
+
+
+def settle(handle: Handle, writing: bool) -> None:
+    """Wait until `handle` can be read or written."""
+    if (handle._writable if writing else handle._readable) == _epoch:
+        return
+    for claim in obstacles(handle, writing):
+        try:
+            wait(claim.work)
+        except Exception:
+            # A failed call leaves its inputs as they were, so they are refused once and its outputs every time.
+            if not claim.writes:
+                claims.pop(claim, None)
+            raise
+
+
+def wait(work: Work) -> None:
+    """`work.wait()`, with an error that names the line that is waiting and the line that started the call."""
+    try:
+        work.wait()
+    except Exception as error:
+        if error is not work._error:
+            raise
+        ticket = work._ticket
+        located = copy.copy(error)
+        located.args = (
+            f"{error}\n  rank {work._group.tracker.rank}: a CommTensor used at {user_line()} "
+            f"needed the {ticket.signature.spec['op']} started at {place(ticket.site.frame)}",
+        )
+        raise located from error.__cause__
