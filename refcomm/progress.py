@@ -19,6 +19,8 @@ _YIELD_FOR, _YIELD_WHILE_TRANSFERRING = 0.002, 0.1
 _LONGEST_NAP, _LONGEST_BACKGROUND_NAP = 0.004, 0.02
 _SWEEP_EVERY = 0.0002
 _LINGER = 0.05
+# How long the progress thread stays alert after the last sign of movement.
+_ALERT_FOR = 0.002
 
 
 class Task(Protocol):
@@ -128,7 +130,14 @@ class Progress:
             if tasks and self.sweep():
                 moved_at = began
             idle, cost = began - moved_at, time.monotonic() - began
-            if idle < 1 and any(task._is_transferring() for task in tasks[:8]):
+            transferring = idle < 1 and any(task._is_transferring() for task in tasks[:8])
+            if tasks and idle < _ALERT_FOR and not self._crowded:
+                # A transfer needs several polls for each segment, and the shortest sleep takes longer than most.
+                if transferring:
+                    os.sched_yield()
+                else:
+                    time.sleep(idle / 10)
+            elif transferring:
                 time.sleep(idle / 100)
             else:
                 time.sleep(

@@ -53,15 +53,18 @@ def show(text):
 
 def compare_overlap(options):
     gradients = [np.ones(options.mib << 18, np.float32) for _ in range(options.layers)]
-    # A layer computes for as long as its reduction takes, which is where overlap can gain the most.
-    layer = statistics.median(seconds(blocking, gradients, lambda: None) for _ in range(5)) / options.layers
+    reduction = statistics.median(seconds(blocking, gradients, lambda: None) for _ in range(5)) / options.layers
+    layer = options.compute * reduction
     matrix = np.ones((384, 384), np.float32)
     products = max(1, round(layer / comm.allreduce(min(timeit.repeat(lambda: matrix @ matrix, number=1)), MPI.MAX)))
     computations = {
+        # A host that waits for an accelerator or a disk leaves its processor free.
         "idle host": lambda: time.sleep(layer),
         "matmul": lambda: [matrix @ matrix for _ in range(products)],
     }
-    show(f"{options.layers} layers of {options.mib} MiB, {1e3 * layer:.1f} ms for each reduction")
+    show(
+        f"{options.layers} layers of {options.mib} MiB, {1e3 * reduction:.1f} ms to reduce one, {1e3 * layer:.1f} ms to compute it"
+    )
     show(f"{'computation':>12} {'blocking ms':>12} {'overlapped ms':>14} {'ratio':>6}  quartiles")
     for name, compute in computations.items():
         rounds = [[seconds(way, gradients, compute) for way in (blocking, overlapped)] for _ in range(options.rounds)]
@@ -71,11 +74,9 @@ def compare_overlap(options):
 
 
 def added_microseconds(statement):
-    def best(t):
-        timer = timeit.Timer(statement, globals={"np": np, "t": t, "a": np.zeros(8)})
-        return min(timer.repeat(7, 1000)) * 1e3
-
-    return best(dist.CommTensor(np.zeros(8))) - best(np.zeros(8))
+    operands = dist.CommTensor(np.zeros(8)), np.zeros(8)
+    timers = [timeit.Timer(statement, globals={"np": np, "t": t, "a": np.zeros(8)}) for t in operands]
+    return statistics.median(timers[0].timeit(500) - timers[1].timeit(500) for _ in range(21)) * 2e3
 
 
 def compare_wrapping():
@@ -97,7 +98,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--mib", type=int, default=16, help="size of each layer's gradient")
-    parser.add_argument("--rounds", type=int, default=15, help="interleaved rounds for each computation")
+    parser.add_argument("--compute", type=float, default=2, help="a layer's computation, in blocking reductions")
+    parser.add_argument("--rounds", type=int, default=11, help="interleaved rounds for each computation")
     options = parser.parse_args()
     if comm.size < 2:
         raise SystemExit("run this on at least 2 ranks")

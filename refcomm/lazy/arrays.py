@@ -118,9 +118,13 @@ def is_view(result: Any, source: Any) -> bool:
             or base is source
             or (base is not None and (base is source.base or np.may_share_memory(result, source)))
         )
-    if isinstance(result, np.generic) or not is_array(result):
+    if isinstance(result, np.generic):
         return False
-    if result is source or (is_torch(result) and result._base is source):
+    if result is source or getattr(result, "_base", None) is source:
+        return True
+    if not is_array(result):
+        return False
+    if is_torch(result) and is_torch(source) and result._base is not None and result._base is source._base:
         return True
     return footprint(result).meets(footprint(source))
 

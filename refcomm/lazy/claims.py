@@ -103,6 +103,11 @@ def obstacles(handle: Handle, writing: bool) -> list[Claim]:
     return found
 
 
+def is_clear(handle: Handle) -> bool:
+    """Whether no call has any claim on its memory."""
+    return handle._writable == _epoch or not obstacles(handle, True)
+
+
 def settle(handle: Handle, writing: bool) -> None:
     """Wait until `handle` can be read or written."""
     if (handle._writable if writing else handle._readable) == _epoch:

@@ -9,13 +9,14 @@ import numpy as np
 
 from refcomm.api.detour import Call
 from refcomm.lazy.arrays import is_view
-from refcomm.lazy.claims import Handle, claims, obstacles, settle, stake
+from refcomm.lazy.claims import Handle, claims, is_clear, obstacles, settle, stake
 from refcomm.lazy.operations import Effect, Operation, first_operand
 from refcomm.lazy.trees import leaves, mapped
 from refcomm.work import Work
 
-_DESCRIBES, _VIEWS, _READS, _EXPORTS = Effect.DESCRIBES, Effect.VIEWS, Effect.READS, Effect.EXPORTS
-_PLAIN = frozenset({np.ndarray, int, float, bool, complex, str, type, type(None), type(...), np.float32, np.float64})
+_DESCRIBES, _VIEWS, _WRITES, _EXPORTS = Effect.DESCRIBES, Effect.VIEWS, Effect.WRITES, Effect.EXPORTS
+# Types that hold no wrapper.
+PLAIN = frozenset({np.ndarray, int, float, bool, complex, str, type, type(None), type(...), np.float32, np.float64})
 
 
 def unwrapped(items: Any, found: list[Handle]) -> list[Any]:
@@ -23,14 +24,14 @@ def unwrapped(items: Any, found: list[Handle]) -> list[Any]:
     plain = []
     for item in items:
         kind = type(item)
-        if kind in _PLAIN:
+        if kind in PLAIN:
             pass
         elif isinstance(item, Handle):
             found.append(item)
             item = item._array
         elif kind is tuple or kind is list:
             item = kind(unwrapped(item, found))
-        elif not (kind is slice and type(item.start) in _PLAIN and type(item.stop) in _PLAIN and item.step is None):
+        elif not (kind is slice and type(item.start) in PLAIN and type(item.stop) in PLAIN and item.step is None):
             item = _unwrapped_tree(item, found)
         plain.append(item)
     return plain
@@ -44,26 +45,40 @@ def run(op: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Views come back wrapped, an operand that was written as it was passed, and all else plain."""
     found: list[Handle] = []
     plain = unwrapped(args, found)
-    named = dict(zip(kwargs, unwrapped(kwargs.values(), found), strict=True)) if kwargs else kwargs
+    named = kwargs
+    if kwargs:
+        named = {}
+        for name, value in kwargs.items():
+            named[name] = value if type(value) in PLAIN else unwrapped((value,), found)[0]
     effect = op.effect
     if effect is _VIEWS and args and isinstance(args[0], Handle):
         return _view(op, args, found, plain, named)
     if claims and effect is not _DESCRIBES:
-        if effect is _READS and not kwargs and op.out_at is None and not op.imitates:
-            for handle in found:
-                settle(handle, False)
-        else:
-            for handle, writing in uses(op, args, kwargs, found):
-                settle(handle, writing)
-    result = op.call(*plain, **named)
+        for handle in found:
+            if not is_clear(handle):
+                _wait_for(op, args, kwargs, found)
+                break
+    result = op.call(*plain, **named) if named else op.call(*plain)
     for handle in found:
         if result is handle._array:
-            if effect is Effect.WRITES or any(handle is target for target in op.targets(args, kwargs)):
+            if effect is _WRITES or (effect is not _EXPORTS and _is_target(handle, op, args, kwargs)):
                 return handle
             if claims:
                 # Such as a cast that had nothing to do. The caller can now write unseen.
                 settle(handle, True)
     return result
+
+
+def _wait_for(op: Operation, args: tuple[Any, ...], kwargs: dict[str, Any], found: list[Handle]) -> None:
+    for handle, writing in uses(op, args, kwargs, found):
+        settle(handle, writing)
+
+
+def _is_target(handle: Handle, op: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    out = kwargs.get("out")
+    if out is handle or (type(out) is tuple and out[0] is handle):
+        return True
+    return any(handle is target for target in op.targets(args, kwargs))
 
 
 def uses(
@@ -100,21 +115,25 @@ def _view(op: Operation, args: tuple[Any, ...], found: list[Handle], plain: list
     if claims:
         for handle in found[1:]:
             settle(handle, False)
-        early = bool(obstacles(source, False))
-    result = op.call(*plain, **named)
+        early = not is_clear(source) and bool(obstacles(source, False))
+    result = op.call(*plain, **named) if named else op.call(*plain)
     if isinstance(result, (list, tuple)):
         if all(is_view(part, array) for part in result):
             return type(result)(map(source._wrap, result))
     elif is_view(result, array):
-        if result.ndim or op.name != "getitem" or any(leaf is ... for leaf in leaves(args[1])):
+        if (
+            result.ndim
+            or op.name != "getitem"
+            or (type(args[1]) is not int and any(leaf is ... for leaf in leaves(args[1])))
+        ):
             return source._wrap(result)
         # PyTorch gives an element as a view, through which the caller can write.
-        settle(source._wrap(result), True)
+        if claims:
+            settle(source._wrap(result), True)
         return result
     if not early:
         return result
-    for handle, writing in uses(op, args, {}, found):
-        settle(handle, writing)
+    _wait_for(op, args, {}, found)
     return op.call(*plain, **named)
 
 

@@ -145,6 +145,8 @@ class Recorder:
                 for handle in found:
                     self._check_form(handle)
                 return eager.run(op, args, kwargs)
+            if op.name == "repr":
+                return f"tensor({arrays.form(found[0]._array)})"
             targets = [leaf for leaf in op.targets(args, kwargs) if isinstance(leaf, Handle)]
             self._admit_writes(op.name, targets)
             result = eager.run(op, args, kwargs)

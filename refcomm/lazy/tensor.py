@@ -8,42 +8,84 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from threading import get_ident
-from typing import Any
+from types import MethodType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy import ndarray
 
 from refcomm.api.detour import tracers
 from refcomm.lazy import arrays
 from refcomm.lazy.claims import Handle, claims, obstacles, settle
 from refcomm.lazy.dispatch import apply, is_traced
+from refcomm.lazy.eager import PLAIN
 from refcomm.lazy.operations import Effect, Operation, describe, functions, is_method, members, ufuncs
 
 _Method = Callable[..., Any]
 _NONE: dict[str, Any] = {}
+_learnt: set[type] = set()
 
 
 def _forward(name: str, call: _Method) -> _Method:
-    op = describe(f"__{name}__", call)
+    return _calling(describe(f"__{name}__", call))
 
+
+def _calling(op: Operation) -> _Method:
     def method(*args: Any, **kwargs: Any) -> Any:
         return apply(op, args, kwargs)
 
     return method
 
 
-def _binary(name: str, call: _Method) -> tuple[_Method, _Method]:
-    """An operator, and its reflection."""
+def _binary(name: str, call: _Method) -> _Method:
+    """An operator that only reads. Its usual operands need none of what `apply` looks for."""
     op = describe(f"__{name}__", call)
 
-    def reflected(self: Handle, other: Any) -> Any:
-        return apply(op, (other, self), _NONE)
+    def method(self: Handle, other: Any) -> Any:
+        wrapped = isinstance(other, Handle)
+        if tracers or not (wrapped or type(other) in PLAIN):
+            return apply(op, (self, other), _NONE)
+        if claims:
+            settle(self, False)
+            if wrapped:
+                settle(other, False)
+        return call(self._array, other._array if wrapped else other)
 
-    return _forward(name, call), reflected
+    return method
+
+
+def _reflected(name: str, call: _Method) -> _Method:
+    op = describe(f"__{name}__", call)
+
+    def method(self: Handle, other: Any) -> Any:
+        if tracers or type(other) not in PLAIN:
+            return apply(op, (other, self), _NONE)
+        if claims:
+            settle(self, False)
+        return call(other, self._array)
+
+    return method
 
 
 def _arithmetic(name: str) -> tuple[_Method, _Method, _Method]:
     """An operator, its reflection, and its form in place."""
-    return *_binary(name, getattr(operator, f"__{name}__")), _forward(f"i{name}", getattr(operator, f"__i{name}__"))
+    call, in_place = getattr(operator, f"__{name}__"), getattr(operator, f"__i{name}__")
+    return _binary(name, call), _reflected(name, call), _forward(f"i{name}", in_place)
+
+
+def _member(name: str) -> Callable[[Handle], Any]:
+    """Gets the array's attribute or method of this name."""
+    methods: dict[type, _Method] = {}
+
+    def get(self: Handle) -> Any:
+        kind = type(self._array)
+        if kind not in methods:
+            if not is_method(kind, name):
+                return apply(members[kind, name], (self,), _NONE) if hasattr(kind, name) else getattr(self._array, name)
+            methods[kind] = _calling(members[kind, name])
+        return MethodType(methods[kind], self)
+
+    return get
 
 
 def _attribute(name: str) -> Any:
@@ -64,9 +106,10 @@ def _as_numpy(array: Any, dtype: Any, copy: bool | None) -> Any:
     return np.asarray(array, dtype) if copy is None else np.array(array, dtype, copy=copy)
 
 
-_SHARE, _CONVERT = Operation("asarray", _as_numpy, Effect.EXPORTS), Operation("asarray", _as_numpy, Effect.READS)
+_AS_NUMPY = Operation("asarray", _as_numpy, Effect.EXPORTS)
 _ROWS, _ELEMENTS = Operation("iter", iter, Effect.EXPORTS), Operation("iter", iter, Effect.READS)
 _PICKLE = Operation("pickle", lambda array: (operator.getitem, ([arrays.clone(array)], 0)), Effect.READS)
+_GET_ITEM = describe("__getitem__", operator.getitem)
 _FORMAT, _HASH = describe("format", format), describe("hash", hash)
 _COPY = describe("copy", lambda array: array.clone() if arrays.is_torch(array) else copy.copy(array))
 _DEEP_COPY = describe("copy", copy.deepcopy)
@@ -87,8 +130,10 @@ class CommTensor(Handle):
         if isinstance(array, Handle):
             self._array, self._value = array._array, array._value
             self._root = array if array._root is None else array._root
-        elif type(array) is np.ndarray or arrays.is_array(array):
+        elif type(array) is ndarray or arrays.is_array(array):
             self._array = array
+            if type(array) not in _learnt:
+                _learn(type(array))
             if tracers and (tracer := tracers.get(get_ident())) is not None:
                 tracer.adopt(self)
         else:
@@ -105,17 +150,25 @@ class CommTensor(Handle):
     def __format__(self, spec: str) -> str:
         return str(apply(_FORMAT, (self, spec), _NONE) if spec else self)
 
-    def __getattr__(self, name: str) -> Any:
-        # NumPy and others probe for protocols, and would reach the data through one without a wait.
-        if name[:1] == "_":
-            raise AttributeError(f"'CommTensor' object has no attribute {name!r}")
-        kind = type(self._array)
-        if not is_method(kind, name):
-            if not hasattr(kind, name):
-                return getattr(self._array, name)
-            return apply(members[kind, name], (self,), _NONE)
-        op = members[kind, name]
-        return lambda *args, **kwargs: apply(op, (self, *args), kwargs)
+    if TYPE_CHECKING:
+        # The array's own attributes are added by `_learn`.
+        def __getattr__(self, name: str) -> Any: ...
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """A traced function must take the branches that it takes on arrays. PyTorch's C++ would trust the claim."""
+        if tracers and tracers.get(get_ident()) is not None and not arrays.is_torch(self._array):
+            return type(self._array)
+        return type(self)
+
+    def __getitem__(self, key: Any) -> Any:
+        array, kind = self._array, type(key)
+        if type(array) is ndarray and not tracers:
+            if kind is slice and type(key.start) in PLAIN and type(key.stop) in PLAIN and type(key.step) in PLAIN:
+                return self._wrap(array[key])
+            if kind is int and array.ndim > 1:
+                return self._wrap(array[key])
+        return apply(_GET_ITEM, (self, key), _NONE)
 
     def __dir__(self) -> list[str]:
         return [name for name in dir(self._array) if not name.startswith("_")]
@@ -123,7 +176,7 @@ class CommTensor(Handle):
     def __iter__(self) -> Iterator[Any]:
         if tracers and tracers.get(get_ident()) is not None:
             return (self[index] for index in range(len(self)))
-        gives_views = self._array.ndim > 1 or not isinstance(self._array, np.ndarray)
+        gives_views = self._array.ndim > 1 or not isinstance(self._array, ndarray)
         rows: Iterator[Any] = apply(_ROWS if gives_views else _ELEMENTS, (self,), _NONE)
         return rows
 
@@ -145,11 +198,32 @@ class CommTensor(Handle):
         return operator.getitem, ([self._array], 0)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        # While tracing, either is a way out of the graph.
-        return apply(_CONVERT if copy and not tracers else _SHARE, (self, dtype, copy), _NONE)
+        if tracers:
+            return apply(_AS_NUMPY, (self, dtype, copy), _NONE)
+        if claims:
+            settle(self, not copy)
+        return _as_numpy(self._array, dtype, copy)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **kwargs: Any) -> Any:
-        return apply(ufuncs[ufunc, method], inputs, kwargs)
+        if tracers or method != "__call__" or (kwargs and (len(kwargs) > 1 or len(kwargs.get("out", ())) != 1)):
+            return apply(ufuncs[ufunc, method], inputs, kwargs)
+        # The usual call needs none of what `apply` looks for. A wrapper inside a list waits through `__array__`.
+        plain = []
+        for operand in inputs:
+            if isinstance(operand, Handle):
+                if claims:
+                    settle(operand, False)
+                operand = operand._array
+            plain.append(operand)
+        if not kwargs:
+            return ufunc(*plain)
+        (out,) = kwargs["out"]
+        if not isinstance(out, Handle):
+            return ufunc(*plain, out=out)
+        if claims:
+            settle(out, True)
+        ufunc(*plain, out=out._array)
+        return out
 
     def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return apply(functions[function], args, kwargs)
@@ -173,7 +247,6 @@ class CommTensor(Handle):
     data, grad, requires_grad = map(_attribute, ("data", "grad", "requires_grad"))
 
     __len__ = _forward("len", len)
-    __getitem__ = _forward("getitem", operator.getitem)
     __setitem__ = _forward("setitem", operator.setitem)
     __contains__ = _forward("contains", operator.contains)
 
@@ -191,12 +264,12 @@ class CommTensor(Handle):
     __abs__ = _forward("abs", abs)
     __invert__ = _forward("invert", operator.invert)
 
-    __eq__ = _forward("eq", operator.eq)
-    __ne__ = _forward("ne", operator.ne)
-    __lt__ = _forward("lt", operator.lt)
-    __le__ = _forward("le", operator.le)
-    __gt__ = _forward("gt", operator.gt)
-    __ge__ = _forward("ge", operator.ge)
+    __eq__ = _binary("eq", operator.eq)
+    __ne__ = _binary("ne", operator.ne)
+    __lt__ = _binary("lt", operator.lt)
+    __le__ = _binary("le", operator.le)
+    __gt__ = _binary("gt", operator.gt)
+    __ge__ = _binary("ge", operator.ge)
 
     __add__, __radd__, __iadd__ = _arithmetic("add")
     __sub__, __rsub__, __isub__ = _arithmetic("sub")
@@ -211,11 +284,21 @@ class CommTensor(Handle):
     __and__, __rand__, __iand__ = _arithmetic("and")
     __or__, __ror__, __ior__ = _arithmetic("or")
     __xor__, __rxor__, __ixor__ = _arithmetic("xor")
-    __divmod__, __rdivmod__ = _binary("divmod", divmod)
+    __divmod__, __rdivmod__ = _binary("divmod", divmod), _reflected("divmod", divmod)
+
+
+def _learn(kind: type) -> None:
+    """Give CommTensor the public attributes of a type of array. A `__getattr__` would take a microsecond more."""
+    for name in dir(kind):
+        if not name.startswith("_") and not hasattr(CommTensor, name):
+            setattr(CommTensor, name, property(_member(name)))
+    _learnt.add(kind)
 
 
 def wrap(array: Any) -> CommTensor:
     """A wrapper that no tracer is told of."""
+    if type(array) not in _learnt:
+        _learn(type(array))
     tensor = object.__new__(CommTensor)
     tensor._array, tensor._root, tensor._value, tensor._readable, tensor._writable = array, None, None, -1, -1
     return tensor

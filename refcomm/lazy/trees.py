@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 
@@ -35,19 +35,27 @@ def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def leaves(tree: Any) -> list[Any]:
-    return list(by_path(tree).values())
+    """In the order in which `mapped` visits them."""
+    if isinstance(tree, (tuple, list, deque)):
+        return [leaf for item in tree for leaf in leaves(item)]
+    if isinstance(tree, (dict, slice)) or hasattr(type(tree), "__dataclass_fields__"):
+        return [leaf for _, item in _fields(tree) for leaf in leaves(item)]
+    return [tree]
 
 
 def by_path(tree: Any, path: str = "") -> dict[str, Any]:
-    """The leaves in the order in which `mapped` visits them, under paths such as `[0]['bias']`."""
+    """The leaves, under paths such as `[0]['bias']`."""
     if isinstance(tree, (tuple, list, deque)):
         children = [(f"[{index}]", item) for index, item in enumerate(tree)]
-    elif isinstance(tree, dict):
-        children = [(f"[{key!r}]", item) for key, item in tree.items()]
-    elif isinstance(tree, slice):
-        children = [(f".{name}", getattr(tree, name)) for name in ("start", "stop", "step")]
-    elif hasattr(type(tree), "__dataclass_fields__"):
-        children = [(f".{field.name}", getattr(tree, field.name)) for field in dataclasses.fields(tree)]
+    elif isinstance(tree, (dict, slice)) or hasattr(type(tree), "__dataclass_fields__"):
+        children = [(f"[{key!r}]" if isinstance(tree, dict) else f".{key}", item) for key, item in _fields(tree)]
     else:
         return {path: tree}
     return {where: leaf for step, item in children for where, leaf in by_path(item, path + step).items()}
+
+
+def _fields(tree: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(tree, dict):
+        return tree.items()
+    names = ("start", "stop", "step") if isinstance(tree, slice) else [field.name for field in dataclasses.fields(tree)]
+    return [(name, getattr(tree, name)) for name in names]

@@ -131,7 +131,8 @@ NUMPY = """
     np.transpose(t) + 0; np.broadcast_to(t, (2, 2, 3)) + 0; np.ravel(t.T); START[0, 0] * t; np.array_equal(t, 2 * START)
 """
 TORCH = """
-    plain + t; plain.mul(t); torch.cat([plain, t]); torch.stack((t, t)); torch.sum(input=t); torch.where(plain > 2, t, 0)
+    plain + t; plain.mul(t); torch.cat([plain, t]); torch.stack((t, t)); torch.sum(input=t)
+    torch.where(plain > 2, t, 0); torch.max(t, plain)
     torch.nn.functional.linear(plain, t); t.float(); t.to(torch.int64); t.clone(); t.numpy(); t.contiguous(); t.cpu()
     t.data; t.detach() + 0; t.view(6) + 0; t.unsqueeze(0) + 0; t.chunk(2)[1] + 0; t.add_(1) + 0; t.sort().values
     torch.from_dlpack(t); torch.as_tensor(t); torch.tensor(t); plain.clone().copy_(t); torch.t(t) + 0; t.max(0)[0]
@@ -142,7 +143,9 @@ def _follow(route, convert, late, **names):
     tensor = CommTensor(convert(START.copy()))
     with late():
         dist.all_reduce(tensor, async_op=True)
-    got, due = (eval(route, globals() | names | {"t": t}) for t in (tensor, convert(2 * START)))
+    got, due = (
+        eval(route, globals() | names | {"t": t, "copy": copy, "pickle": pickle}) for t in (tensor, convert(2 * START))
+    )
     assert type(got) is type(due)
     assert repr(got) == repr(due)
 

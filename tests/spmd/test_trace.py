@@ -116,7 +116,7 @@ def test_arrays_that_the_function_creates(size):
         dist.all_gather_single(whole, x)
         for array in (count, noise):
             dist.all_reduce(array)
-        padded = np.ones(6)
+        padded = np.ones(6 if isinstance(x, np.ndarray) else 7)
         padded[1:5] += sum(parts)
         for index in np.arange(3):
             if index > 0:
