@@ -62,9 +62,7 @@ def compare_overlap(options):
         "idle host": lambda: time.sleep(layer),
         "matmul": lambda: [matrix @ matrix for _ in range(products)],
     }
-    show(
-        f"{options.layers} layers of {options.mib} MiB, {1e3 * reduction:.1f} ms to reduce one, {1e3 * layer:.1f} ms to compute it"
-    )
+    show(f"{options.layers} layers of {options.mib} MiB: reduce {1e3 * reduction:.1f} ms, compute {1e3 * layer:.1f} ms")
     show(f"{'computation':>12} {'blocking ms':>12} {'overlapped ms':>14} {'ratio':>6}  quartiles")
     for name, compute in computations.items():
         rounds = [[seconds(way, gradients, compute) for way in (blocking, overlapped)] for _ in range(options.rounds)]

@@ -20,15 +20,18 @@ import numpy as np
 from refcomm.api.detour import tracers
 from refcomm.lazy import arrays
 from refcomm.lazy.claims import Handle
+from refcomm.lazy.dispatch import is_traced
 from refcomm.lazy.operations import functions
 from refcomm.lazy.places import is_library, package
 from refcomm.lazy.recorder import Recorder
 from refcomm.lazy.stand_ins import StandIns
 from refcomm.lazy.tensor import wrap
+from refcomm.lazy.trees import leaves
 
 
 @contextlib.contextmanager
-def capturing(recorder: Recorder, function: Callable[..., Any], args: tuple[Any, ...]) -> Iterator[None]:
+def capturing(recorder: Recorder, function: Callable[..., Any], args: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
+    """Gives the arguments to call `function` with."""
     with contextlib.ExitStack() as undo:
         home = package(getattr(getattr(function, "func", function), "__module__", None))
 
@@ -40,7 +43,7 @@ def capturing(recorder: Recorder, function: Callable[..., Any], args: tuple[Any,
         lender.search([function, args])
         if "torch" in sys.modules:
             undo.enter_context(_torch_mode())
-        yield
+        yield lender.substitute(args)
         lender.refuse_rebinding()
 
 
@@ -133,13 +136,14 @@ class _Lender:
             if type(value) in (int, float, str):
                 continue
             self._todo.append(value)
-            if (substitute := self._substitute(value)) is not value:
+            substitute = self.substitute(value)
+            if substitute is not value or isinstance(value, Handle) or arrays.is_torch(value):
                 container[key] = substitute
                 self._loans.append((container, key, value, substitute))
 
-    def _substitute(self, value: Any) -> Any:
+    def substitute(self, value: Any) -> Any:
         if type(value) is tuple:
-            items = tuple(map(self._substitute, value))
+            items = tuple(map(self.substitute, value))
             return value if all(new is old for new, old in zip(items, value, strict=True)) else items
         if isinstance(value, (Handle, np.generic)) or not arrays.is_array(value) or arrays.is_torch(value):
             return self._stand_ins.of(value)
@@ -148,19 +152,23 @@ class _Lender:
         return self._wrappers[id(value)]
 
     def refuse_rebinding(self) -> None:
-        for container, key, _, substitute in self._loans:
-            if _at(container, key) is not substitute:
+        """The next run would start from another array than this one did. The arguments' own lists count too."""
+        for container, key, original, substitute in self._loans:
+            if _at(container, key) is not substitute and any(map(self._has_used, leaves(original))):
                 raise RuntimeError(
                     f"trace: the function replaces the array that it found under {key!r}, which a replay would not "
                     "do; change the array in place, or return the new one"
                 )
+
+    def _has_used(self, array: Any) -> bool:
+        return self._recorder.has_used(array) or (isinstance(array, Handle) and is_traced(array))
 
     def restore(self) -> None:
         for container, key, original, substitute in reversed(self._loans):
             now = _at(container, key)
             if now is substitute:
                 container[key] = original
-            elif isinstance(now, Handle):
+            elif isinstance(now, Handle) and not isinstance(original, Handle):
                 container[key] = now._array
 
 

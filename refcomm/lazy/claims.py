@@ -22,10 +22,12 @@ from refcomm.work import Work
 class Handle(Wrapper):
     """The state of a CommTensor."""
 
-    __slots__ = ("__weakref__", "_array", "_readable", "_root", "_value", "_writable")
+    __slots__ = ("__weakref__", "_array", "_failures", "_readable", "_root", "_value", "_writable")
     _array: Any
     # The wrapper that this one is a view of.
     _root: Handle | None
+    # The claims of its calls that failed. Set on a root, and only once there is one.
+    _failures: list[Claim]
     # The last epochs in which no claim stood in the way, which spare a second search.
     _readable: int
     _writable: int
@@ -49,9 +51,13 @@ class Claim:
     # Keeps the address from being given to another array.
     array: Any
 
+    def holds_up(self, place: Footprint, writing: bool) -> bool:
+        return (writing or self.writes) and place.meets(self.place)
 
-# Those of pending calls, and of failed ones for as long as their wrappers live. Any thread may remove one.
-claims: dict[Claim, None] = {}
+
+# Those of pending calls, and a None for each wrapper that holds a failure. While it is empty, nothing needs a look.
+# Any thread may remove an item.
+claims: dict[object, Claim | None] = {}
 _epochs = itertools.count(1)
 _epoch = 0
 
@@ -67,7 +73,7 @@ def stake(work: Work, read: list[Handle], written: list[Handle]) -> None:
             claims.pop(claim, None)
         work._release = None
 
-    claims.update(dict.fromkeys(staked))
+    claims.update({claim: claim for claim in staked})
     _epoch = next(_epochs)
     work._release = release
     if work._done and work._error is None:
@@ -89,18 +95,32 @@ def obstacles(handle: Handle, writing: bool) -> list[Claim]:
         return []
     own, found = footprint(handle._array), []
     low, high = own.low, own.high
-    for claim in list(claims):
-        failed = claim.work._error is not None
-        if failed and claim.family() is None:
-            claims.pop(claim, None)
-        elif claim.place.low < high and low < claim.place.high and (writing or claim.writes) and own.meets(claim.place):
-            # A failure sticks to the wrappers that were passed, so that wrapping the array anew is a fresh start.
-            found += [claim] if not failed or claim.family() is _family(handle) else []
+    for claim in list(claims.values()):
+        if claim is None:
+            continue
+        if claim.work._error is not None:
+            _pass_to_family(claim)
+        elif claim.place.low < high and low < claim.place.high and claim.holds_up(own, writing):
+            found.append(claim)
+    found += [claim for claim in _failures(handle) if claim.holds_up(own, writing)]
     if not found:
         handle._readable = epoch
         if writing:
             handle._writable = epoch
     return found
+
+
+def _pass_to_family(claim: Claim) -> None:
+    """A failure lives and dies with the wrapper that was passed, so wrapping the array anew is a fresh start."""
+    if (family := claim.family()) is not None and claim not in _failures(family):
+        family._failures = [*_failures(family), claim]
+        claims[token := object()] = None
+        weakref.finalize(family, claims.pop, token, None)
+    claims.pop(claim, None)
+
+
+def _failures(handle: Handle) -> list[Claim]:
+    return getattr(_family(handle), "_failures", [])
 
 
 def is_clear(handle: Handle) -> bool:
@@ -119,6 +139,7 @@ def settle(handle: Handle, writing: bool) -> None:
             # A failed call leaves its inputs as they were, so they are refused once and its outputs every time.
             if not claim.writes:
                 claims.pop(claim, None)
+                _family(handle)._failures = [other for other in _failures(handle) if other is not claim]
             raise
 
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import enum
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from threading import get_ident
 from typing import Any
 
@@ -25,37 +24,11 @@ from refcomm.lazy.operations import Effect, Operation
 from refcomm.lazy.places import user_line
 from refcomm.lazy.tensor import wrap
 from refcomm.lazy.trees import by_path, leaves, mapped
+from refcomm.lazy.values import Flight, Memory, Value
 from refcomm.work import Work
 from refcomm.world import ProcessGroup, member
 
 _PYTHON_VALUES = (type(None), bool, int, float, complex, str, bytes, range, type, enum.Enum, np.dtype, ProcessGroup)
-
-
-@dataclass(eq=False)
-class Memory:
-    """Shared by an array and its views."""
-
-    # Whether it holds anything that came from the arguments or from another rank.
-    traced: bool = False
-    # Whether the function has it as a plain NumPy or CuPy array, whose uses cannot be seen.
-    unwatched: bool = False
-
-
-@dataclass(eq=False)
-class Value:
-    tracer: Recorder
-    slot: Slot
-    memory: Memory
-    form_is_checked: bool = False
-
-
-@dataclass(eq=False)
-class _Flight:
-    """A call that has no `wait_comm` yet, whether or not it has ended in this run."""
-
-    handle: Slot
-    results: list[Value]
-    places: list[tuple[Footprint, bool]] = field(default_factory=list)
 
 
 class Recorder:
@@ -66,9 +39,10 @@ class Recorder:
         self._nodes: list[Node] = []
         # By the id of its array, which it keeps alive, a wrapper for each array that has a slot.
         self._known: dict[int, Handle] = {}
-        self._flights: list[_Flight] = []
+        self._flights: list[Flight] = []
         self._works: dict[Work, Slot] = {}
-        self._written: list[Footprint] = []
+        # Each with its array, which keeps the address from being given to another.
+        self._written: dict[Footprint, Any] = {}
         # For each plain array that was read, the array, and a cell with its value at that time.
         self._plain: list[tuple[Any, list[Any]]] = []
         self._parameters: tuple[Any, ...] = ()
@@ -122,7 +96,11 @@ class Recorder:
     def close(self) -> None:
         """Wrappers that the function has stored somewhere must not keep the whole run alive."""
         self.recording = False
-        self.older, self._known, self._works, self._plain, self._nodes = {}, {}, {}, [], []
+        self.older, self._known, self._works, self._written = {}, {}, {}, {}
+        self._plain, self._nodes, self._flights = [], [], []
+
+    def has_used(self, array: Any) -> bool:
+        return id(array._array if isinstance(array, Handle) else array) in self._known
 
     def adopt(self, handle: Handle) -> None:
         """The function has wrapped a plain array. Unless that is older than the trace, a replay makes it anew."""
@@ -216,28 +194,22 @@ class Recorder:
             return result
 
     def _launch(self, work: Slot, read: list[Handle], written: list[Handle]) -> None:
-        values = list(dict.fromkeys(handle._value for handle in written))
-        flight = _Flight(Slot(), values)
-        flight.places += [(footprint(handle._array), False) for handle in read]
-        flight.places += [(footprint(handle._array), True) for handle in written]
-        given = (work, *(value.slot for value in values))
-        self._add("comm_result", lambda args, _: [args], given, {}, [flight.handle], communicates=True)
+        flight = Flight(read, written)
+        given = (work, *(value.slot for value in flight.results))
+        self._add("comm_result", lambda args, _: [args], given, {}, [flight.slot], communicates=True)
         self._flights.append(flight)
 
     def _await(self, handle: Handle, writing: bool) -> None:
-        own = footprint(handle._array)
         for flight in list(self._flights):
-            if handle._value in flight.results or any(
-                (writing or writes) and own.meets(place) for place, writes in flight.places
-            ):
+            if flight.holds_up(handle, writing):
                 self._land(flight)
 
-    def _land(self, flight: _Flight) -> None:
+    def _land(self, flight: Flight) -> None:
         """From here on the results have new slots, so that their uses are seen to follow from the wait."""
         self._flights.remove(flight)
         for value in flight.results:
             value.slot = Slot(value.slot.form)
-        self._add("wait_comm", _wait, (flight.handle,), {}, [value.slot for value in flight.results], communicates=True)
+        self._add("wait_comm", _wait, (flight.slot,), {}, [value.slot for value in flight.results], communicates=True)
 
     def _lifted(self, leaf: Any, copied: bool = False) -> Any:
         """An array as a wrapper that has a slot. With `copied`, each replay gets its own copy of a plain array."""
@@ -292,13 +264,9 @@ class Recorder:
 
     def _slots(self, tree: Any) -> Any:
         def slot(leaf: Any) -> Any:
-            return (
-                leaf._value.slot
-                if isinstance(leaf, Handle)
-                else self._works.get(leaf, leaf)
-                if isinstance(leaf, Work)
-                else leaf
-            )
+            if isinstance(leaf, Handle):
+                return leaf._value.slot
+            return self._works.get(leaf, leaf) if isinstance(leaf, Work) else leaf
 
         return mapped(slot, tree)
 
@@ -312,7 +280,7 @@ class Recorder:
                     f"trace: {name} at {user_line()} writes to a plain array, {arrays.form(handle._array)}, whose "
                     "later uses cannot be recorded; wrap it in CommTensor where it is made, and use only the wrapper"
                 )
-            self._written.append(footprint(handle._array))
+            self._written[footprint(handle._array)] = handle._array
 
     def _refuse_alias(self, array: Any) -> None:
         own = footprint(array)

@@ -30,8 +30,7 @@ def trace(fn: Callable[..., Any], *args: Any) -> Graph:
     recorder = Recorder()
     try:
         allow_shortcuts(False)
-        wrapped = recorder.begin(args)
-        with capturing(recorder, fn, wrapped):
+        with capturing(recorder, fn, recorder.begin(args)) as wrapped:
             tracers[threading.get_ident()] = recorder
             try:
                 result = fn(*wrapped)

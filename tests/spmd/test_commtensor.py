@@ -6,6 +6,7 @@ import gc
 import importlib.util
 import inspect
 import operator
+import os
 import pickle
 import time
 import weakref
@@ -19,7 +20,9 @@ from refcomm import CommTensor
 from tests.spmd import calls, oracle
 
 pytestmark = pytest.mark.mpi(min_size=2)
-two_ranks = pytest.mark.skipif(MPI.COMM_WORLD.size != 2, reason="more ranks would show nothing more")
+two_ranks = pytest.mark.skipif(
+    MPI.COMM_WORLD.size != 2 or "REFCOMM_TOPOLOGY" in os.environ, reason="other launches would show nothing more"
+)
 with_torch = pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="needs PyTorch")
 LATENESS = 0.01
 START = np.array([[3.0, 1.0, 2.0], [6.0, 5.0, 4.0]])
@@ -272,6 +275,17 @@ def test_a_failure_is_raised_at_the_use_with_both_lines(rank, size):
     again = CommTensor(array[:3])
     dist.all_reduce(again, async_op=True)
     assert (again == size).all()
+
+
+@pytest.mark.checked
+def test_a_failed_call_refuses_a_write_to_its_input_once(rank, size):
+    array = np.ones(3 if rank else 4)
+    source = CommTensor(array)
+    dist.all_gather_single(np.zeros(size * len(array)), source, async_op=True)
+    with pytest.raises(dist.CollectiveMismatchError):
+        source[0] = 5
+    source[0] = 5
+    assert array[0] == 5
 
 
 def test_bad_arguments():

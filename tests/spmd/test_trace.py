@@ -343,6 +343,26 @@ def test_what_cannot_be_replayed_is_refused(fn, message):
     assert type(SCALE) is type(np.zeros(1)) is np.ndarray
 
 
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_replacing_an_array_is_refused_if_the_next_run_would_read_it(library):
+    pytest.importorskip(library)
+    x, old = (oracle.LIBRARIES[library](np.ones(2)) for _ in range(2))
+    state = {"w": old}
+
+    def update(x, state=state):
+        state["w"] = state["w"] + x
+
+    for args in [(x,), (x, {"w": old})]:
+        with pytest.raises(RuntimeError, match="replaces the array that it found under 'w'"):
+            dist.trace(update, *args)
+
+    def remember(x):
+        state["w"] = x * 2
+        return state["w"] + 1
+
+    assert dist.trace(remember, x)(x * 2).tolist() == [5, 5]
+
+
 def test_a_replay_that_would_differ_is_refused():
     graph = dist.trace(lambda x, n: x * n, np.ones(4), 2)
     for args, error, message in [
