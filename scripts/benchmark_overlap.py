@@ -4,6 +4,7 @@ OPENBLAS_NUM_THREADS=1 mpiexec -n 2 python scripts/benchmark_overlap.py
 """
 
 import argparse
+import importlib
 import os
 import statistics
 import time
@@ -15,8 +16,8 @@ from mpi4py import MPI
 import refcomm as dist
 
 comm = MPI.COMM_WORLD
-OPERATIONS = ["t + 1", "t * t", "a + t", "np.sqrt(t)", "np.add(t, t, out=t)", "t.sum()", "np.sum(t)", "t[0]", "t[1:]"]
-OPERATIONS += ["t[0] = 1", "t.reshape(2, 4)", "t.shape", "np.concatenate([t, t])", "np.asarray(t)"]
+OPERATIONS = ["t + 1", "t * t", "a + t", "xp.sqrt(t)", "xp.add(t, t, out=t)", "t.sum()", "xp.sum(t)", "t[0]", "t[1:]"]
+OPERATIONS += ["t[0] = 1", "t.reshape(2, 4)", "t.shape", "xp.concatenate([t, t])", "np.asarray(t)"]
 
 
 def blocking(gradients, compute):
@@ -71,20 +72,22 @@ def compare_overlap(options):
         show(f"{name:>12} {base:12.1f} {ours:14.1f} {ratio:6.2f}  {low:.2f}-{high:.2f}")
 
 
-def added_microseconds(statement):
-    operands = dist.CommTensor(np.zeros(8)), np.zeros(8)
-    timers = [timeit.Timer(statement, globals={"np": np, "t": t, "a": np.zeros(8)}) for t in operands]
+def added_microseconds(statement, library):
+    names = {"xp": library, "a": library.zeros(8)}
+    timers = [
+        timeit.Timer(statement, globals=names | {"t": t}) for t in (dist.CommTensor(library.zeros(8)), names["a"])
+    ]
     return statistics.median(timers[0].timeit(500) - timers[1].timeit(500) for _ in range(21)) * 2e3
 
 
-def compare_wrapping():
+def compare_wrapping(library):
     """Rank 0 measures, first with nothing pending and then with a receive that rank 1 holds back."""
     if comm.rank == 0:
-        idle = [added_microseconds(statement) for statement in OPERATIONS]
+        idle = [added_microseconds(statement, library) for statement in OPERATIONS]
         dist.irecv(token := dist.CommTensor(np.zeros(1)), 1)
         show(f"{'added by wrapping, us':>24} {'no call':>8} {'another call pending':>21}")
         for statement, alone in zip(OPERATIONS, idle, strict=True):
-            show(f"{statement:>24} {alone:8.2f} {added_microseconds(statement):21.2f}")
+            show(f"{statement:>24} {alone:8.2f} {added_microseconds(statement, library):21.2f}")
     dist.barrier()
     if comm.rank == 1:
         dist.send(np.ones(1), 0)
@@ -97,6 +100,7 @@ def main():
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--mib", type=int, default=16, help="size of each layer's gradient")
     parser.add_argument("--compute", type=float, default=2, help="a layer's computation, in blocking reductions")
+    parser.add_argument("--library", choices=["numpy", "torch"], default="numpy", help="whose operations are wrapped")
     parser.add_argument("--rounds", type=int, default=11, help="interleaved rounds for each computation")
     options = parser.parse_args()
     if comm.size < 2:
@@ -104,7 +108,7 @@ def main():
     dist.init_process_group()
     show(f"{MPI.get_vendor()[0]}, {comm.size} ranks on {len(os.sched_getaffinity(0))} processors")
     compare_overlap(options)
-    compare_wrapping()
+    compare_wrapping(importlib.import_module(options.library))
     dist.destroy_process_group()
 
 

@@ -105,36 +105,42 @@ def _indexed(handle: Handle, key: Any) -> Handle:
     )
     if not simple or any(isinstance(part, (list, tuple)) for part in parts) or isinstance(handle._array, np.generic):
         return handle
-    return handle._wrap(handle._array[parts if any(part is ... for part in parts) else (*parts, ...)])
+    return handle._wrap(handle._array[parts if _has_ellipsis(parts) else (*parts, ...)])
 
 
 def _view(op: Operation, args: tuple[Any, ...], found: list[Handle], plain: list[Any], named: dict[str, Any]) -> Any:
     """Whether `reshape` or an index copies depends on the layout and the key, so try it and see."""
     source = found[0]
-    array, early = source._array, False
+    early = False
     if claims:
         for handle in found[1:]:
             settle(handle, False)
         early = not is_clear(source) and bool(obstacles(source, False))
     result = op.call(*plain, **named) if named else op.call(*plain)
-    if isinstance(result, (list, tuple)):
-        if all(is_view(part, array) for part in result):
-            return type(result)(map(source._wrap, result))
-    elif is_view(result, array):
-        if (
-            result.ndim
-            or op.name != "getitem"
-            or (type(args[1]) is not int and any(leaf is ... for leaf in leaves(args[1])))
-        ):
-            return source._wrap(result)
+    views = wrapped_views(source, result)
+    if views is not result:
+        if op.name != "getitem" or result.ndim or _has_ellipsis(args[1]):
+            return views
         # PyTorch gives an element as a view, through which the caller can write.
         if claims:
-            settle(source._wrap(result), True)
+            settle(views, True)
         return result
     if not early:
         return result
     _wait_for(op, args, {}, found)
     return op.call(*plain, **named)
+
+
+def wrapped_views(source: Handle, result: Any) -> Any:
+    """`result` wrapped, if it is a view of `source` or a sequence of views, or else `result` itself."""
+    if type(result) is list or type(result) is tuple:
+        views = all(is_view(part, source._array) for part in result)
+        return type(result)(map(source._wrap, result)) if views else result
+    return source._wrap(result) if is_view(result, source._array) else result
+
+
+def _has_ellipsis(key: Any) -> bool:
+    return key is ... or (type(key) is tuple and any(part is ... for part in key))
 
 
 def operands(call: Call) -> list[tuple[list[Any], list[Any]]]:

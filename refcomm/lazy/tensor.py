@@ -16,9 +16,9 @@ from numpy import ndarray
 
 from refcomm.api.detour import tracers
 from refcomm.lazy import arrays
-from refcomm.lazy.claims import Handle, claims, obstacles, settle
+from refcomm.lazy.claims import Handle, claims, is_clear, obstacles, settle
 from refcomm.lazy.dispatch import apply, is_traced
-from refcomm.lazy.eager import PLAIN
+from refcomm.lazy.eager import PLAIN, wrapped_views
 from refcomm.lazy.operations import Effect, Operation, describe, functions, is_method, members, ufuncs
 
 _Method = Callable[..., Any]
@@ -31,8 +31,17 @@ def _forward(name: str, call: _Method) -> _Method:
 
 
 def _calling(op: Operation) -> _Method:
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return apply(op, args, kwargs)
+    """A method. With plain arguments and nothing pending on its array, it needs none of what `apply` looks for."""
+    call, views, writes = op.call, op.effect is Effect.VIEWS, op.effect is Effect.WRITES
+
+    def method(self: Handle, /, *args: Any, **kwargs: Any) -> Any:
+        if tracers or kwargs or not PLAIN.issuperset(map(type, args)) or (claims and not is_clear(self)):
+            return apply(op, (self, *args), kwargs)
+        array = self._array
+        result = call(array, *args)
+        if views:
+            return wrapped_views(self, result)
+        return self if writes and result is array else result
 
     return method
 
@@ -43,7 +52,7 @@ def _binary(name: str, call: _Method) -> _Method:
 
     def method(self: Handle, other: Any) -> Any:
         wrapped = isinstance(other, Handle)
-        if tracers or not (wrapped or type(other) in PLAIN):
+        if tracers or not (wrapped or type(other) in PLAIN or type(other) in _learnt):
             return apply(op, (self, other), _NONE)
         if claims:
             settle(self, False)
@@ -168,6 +177,8 @@ class CommTensor(Handle):
                 return self._wrap(array[key])
             if kind is int and array.ndim > 1:
                 return self._wrap(array[key])
+            if kind is int and (not claims or is_clear(self)):
+                return array[key]
         return apply(_GET_ITEM, (self, key), _NONE)
 
     def __dir__(self) -> list[str]:
