@@ -117,10 +117,13 @@ class Progress:
             keep_for_ever(self.active.copy())
 
     def _run(self) -> None:
+        tasks: list[Task]
         moved_at = time.monotonic()
         while not self._stopping:
             began = time.monotonic()
             if not self.active and began - moved_at > _LINGER:
+                # They hold the program's arrays, and the wait may be long.
+                tasks = []
                 self._wake.clear()
                 if not self.active and not self._stopping:
                     self._wake.wait()

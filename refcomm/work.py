@@ -208,8 +208,8 @@ class Work:
         with self._group.lock:
             self._group.retire(self._ticket, self._is_collective, self._error is not None, self)
             self._done, future = True, self._future
-        if self._release is not None and self._error is None:
-            self._release()
+        if (release := self._release) is not None and self._error is None:
+            release()
         if future is not None:
             future._resolve()
 

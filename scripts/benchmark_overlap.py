@@ -73,7 +73,7 @@ def compare_overlap(options):
 
 
 def added_microseconds(statement, library):
-    names = {"xp": library, "a": library.zeros(8)}
+    names = {"np": np, "xp": library, "a": library.zeros(8)}
     timers = [
         timeit.Timer(statement, globals=names | {"t": t}) for t in (dist.CommTensor(library.zeros(8)), names["a"])
     ]
@@ -101,13 +101,14 @@ def main():
     parser.add_argument("--mib", type=int, default=16, help="size of each layer's gradient")
     parser.add_argument("--compute", type=float, default=2, help="a layer's computation, in blocking reductions")
     parser.add_argument("--library", choices=["numpy", "torch"], default="numpy", help="whose operations are wrapped")
-    parser.add_argument("--rounds", type=int, default=11, help="interleaved rounds for each computation")
+    parser.add_argument("--rounds", type=int, default=11, help="interleaved rounds; 0 times only the wrapping")
     options = parser.parse_args()
     if comm.size < 2:
         raise SystemExit("run this on at least 2 ranks")
     dist.init_process_group()
     show(f"{MPI.get_vendor()[0]}, {comm.size} ranks on {len(os.sched_getaffinity(0))} processors")
-    compare_overlap(options)
+    if options.rounds:
+        compare_overlap(options)
     compare_wrapping(importlib.import_module(options.library))
     dist.destroy_process_group()
 

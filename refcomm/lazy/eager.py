@@ -154,11 +154,12 @@ def communicate(call: Call) -> Any:
     handles = [[[leaf for leaf in side if isinstance(leaf, Handle)] for side in part] for part in parts]
     found: list[Handle] = []
     plain = dict(zip(call.arguments, unwrapped(call.arguments.values(), found), strict=True))
-    for handle in found if claims else ():
-        settle(handle, False)
-    for _, written in handles if claims else ():
-        for handle in written:
-            settle(handle, True)
+    if claims:
+        for _, written in handles:
+            for handle in written:
+                settle(handle, True)
+        for handle in found:
+            settle(handle, False)
     result = call.function(**plain)
     for work, (read, written), (_, passed) in zip(works(result), handles, parts, strict=False):
         stake(work, read, written)

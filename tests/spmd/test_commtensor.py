@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 import importlib.util
 import inspect
 import operator
@@ -250,11 +249,10 @@ def test_a_call_that_has_ended_keeps_nothing_alive():
     array = np.ones(3)
     alive = weakref.ref(array)
     dist.all_reduce(CommTensor(array), async_op=True).wait()
-    dist.all_reduce(np.ones(1), async_op=True).wait()
     del array
     deadline = time.monotonic() + 30
     while alive() is not None and time.monotonic() < deadline:
-        gc.collect()
+        time.sleep(0.01)
     assert alive() is None
 
 
