@@ -77,7 +77,8 @@ def added_microseconds(statement, library):
     timers = [
         timeit.Timer(statement, globals=names | {"t": t}) for t in (dist.CommTensor(library.zeros(8)), names["a"])
     ]
-    return statistics.median(timers[0].timeit(500) - timers[1].timeit(500) for _ in range(21)) * 2e3
+    wrapped, plain = map(min, zip(*([timer.timeit(500) for timer in timers] for _ in range(40)), strict=True))
+    return (wrapped - plain) * 2e3
 
 
 def compare_wrapping(library):

@@ -15,8 +15,8 @@ from refcomm.lazy.trees import leaves, mapped
 from refcomm.work import Work
 
 _DESCRIBES, _VIEWS, _WRITES, _EXPORTS = Effect.DESCRIBES, Effect.VIEWS, Effect.WRITES, Effect.EXPORTS
-# Types that hold no wrapper.
-PLAIN = frozenset({np.ndarray, int, float, bool, complex, str, type, type(None), type(...), np.float32, np.float64})
+# Types that hold no wrapper. Each type of array that is wrapped joins them.
+PLAIN: set[type] = {np.ndarray, int, float, bool, complex, str, type, type(None), type(...), np.float32, np.float64}
 
 
 def unwrapped(items: Any, found: list[Handle]) -> list[Any]:
@@ -133,6 +133,8 @@ def _view(op: Operation, args: tuple[Any, ...], found: list[Handle], plain: list
 
 def wrapped_views(source: Handle, result: Any) -> Any:
     """`result` wrapped, if it is a view of `source` or a sequence of views, or else `result` itself."""
+    if type(result) is np.ndarray and result.base is source._array:
+        return source._wrap(result)
     if type(result) is list or type(result) is tuple:
         views = all(is_view(part, source._array) for part in result)
         return type(result)(map(source._wrap, result)) if views else result

@@ -52,7 +52,7 @@ def _binary(name: str, call: _Method) -> _Method:
 
     def method(self: Handle, other: Any) -> Any:
         wrapped = isinstance(other, Handle)
-        if tracers or not (wrapped or type(other) in PLAIN or type(other) in _learnt):
+        if tracers or not (wrapped or type(other) in PLAIN):
             return apply(op, (self, other), _NONE)
         if claims:
             settle(self, False)
@@ -304,6 +304,7 @@ def _learn(kind: type) -> None:
         if not name.startswith("_") and not hasattr(CommTensor, name):
             setattr(CommTensor, name, property(_member(name)))
     _learnt.add(kind)
+    PLAIN.add(kind)
 
 
 def wrap(array: Any) -> CommTensor:
