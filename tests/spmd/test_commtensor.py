@@ -237,6 +237,18 @@ def test_two_wrappers_of_one_array_wait_for_each_other(late):
     assert CommTensor(array).tolist() == [2, 2, 1, 1]
 
 
+@pytest.mark.gpu
+def test_a_cupy_array(late, size):
+    import cupy
+
+    for route in (lambda t: (t + 0).get(), lambda t: t.get(), lambda t: t.astype(np.float32).get()):
+        tensor = CommTensor(cupy.asarray(np.ones(4)))
+        with late():
+            dist.all_reduce(tensor, async_op=True)
+        view = tensor[1:]
+        assert type(view) is CommTensor and (route(view) == size).all()
+
+
 def test_a_chain_of_calls_on_two_groups(late, fresh, size):
     tensor = CommTensor(np.ones(3))
     with late():
