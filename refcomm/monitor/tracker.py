@@ -24,6 +24,7 @@ _CLOSED_GROUPS_KEPT = 64
 _VERDICTS_KEPT = 4
 _RECENT_CALLS = 4
 _MANY_OPEN_CALLS = 128
+_BLOCKING = (layout.BLOCKED, layout.BOUNDED)
 _write_entry = layout.NEW_ENTRY.pack_into
 
 
@@ -164,13 +165,13 @@ class Tracker:
     def watch(self, ticket: Ticket, mode: int, restart: bool = False) -> None:
         """Note how the program now waits for a call, if it is still open."""
         with self.lock:
-            if ticket in self._spilled and mode != layout.UNWATCHED:
+            if ticket in self._spilled and mode in _BLOCKING:
                 row = self._row(ticket)
                 del self._spilled[ticket]
                 ticket.base, ticket.words = self._find_room(), self._words
                 self.open[ticket.base] = ticket
                 self._words[ticket.base : ticket.base + ENTRY_WORDS] = row
-            if self.open.get(ticket.base) is ticket:
+            if self.open.get(ticket.base) is ticket or ticket in self._spilled:
                 ticket.words.cast("B")[8 * ticket.base + layout.MODE_BYTE] = mode
                 if restart:
                     ticket.words[ticket.base + layout.WAITED_WORD] = monotonic_ns()
@@ -193,7 +194,7 @@ class Tracker:
             modes = self.writer.octets[layout.MODE_BYTE :: 8]
             watched = [ticket for base, ticket in self.open.items() if modes[base]]
             first = [t for t in self._first_collectives if t in self._spilled or self.open.get(t.base) is t]
-            blocking = [ticket for ticket in watched if modes[ticket.base] != layout.POLLED]
+            blocking = [ticket for ticket in watched if modes[ticket.base] in _BLOCKING]
             return self._renewed(list(dict.fromkeys([*first, *blocking, *watched[:_MANY_OPEN_CALLS]])))
 
     def _renewed(self, tickets: list[Ticket]) -> list[Ticket]:
@@ -286,7 +287,7 @@ class Tracker:
         base, crowded = self.cursor, 4 * len(self.open) > 3 * self.writer.capacity
         for _ in range(self.writer.capacity):
             ticket = self.open.get(base)
-            if ticket is None or (crowded and ticket.mode == layout.UNWATCHED):
+            if ticket is None or (crowded and ticket.mode not in _BLOCKING):
                 break
             base = base + ENTRY_WORDS if base + ENTRY_WORDS < self.end else self.first
         if ticket := self.open.pop(base, None):
