@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
+
+# For a class, a subclass that is made in its place. The PyTorch backend's also derive from PyTorch's errors.
+STAND_INS: dict[type, type] = {}
 
 
 class DistError(RuntimeError):
@@ -10,6 +14,9 @@ class DistError(RuntimeError):
 
     # Equal on every rank that fails for the same reason, so that the job's log shows the reason once.
     _incident: str | None = None
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        return super().__new__(STAND_INS.get(cls, cls), *arguments)
 
     def __init__(self, message: str = "", culprits: Iterable[int] = ()) -> None:
         super().__init__(message)

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, cast
 
 from refcomm import ops
@@ -42,6 +43,8 @@ class Setting:
     one_host: bool
     text_limit: int
     gpu_transfer: str
+    # Whether arrays agree if their element counts do, as in PyTorch.
+    by_count: bool = False
 
 
 class Plan(Signature):
@@ -78,7 +81,10 @@ def plan_collective(
 ) -> Plan:
     """`root` is a group rank."""
     dtype = _common_dtype(op, inputs, outputs)
-    spec, counts, expects = _LAYOUTS[op.pattern](setting, op, inputs, outputs, splits)
+    # Split sizes count rows, so they need the real shapes.
+    flat = setting.by_count and not (splits and any(splits))
+    compared = (_flattened(inputs), _flattened(outputs)) if flat else (inputs, outputs)
+    spec, counts, expects = _LAYOUTS[op.pattern](setting, op, *compared, splits)
     spec = {"dtype": dtype.name, **check_label(label), **spec}
     spec |= {"inputs": _recorded_shapes(op, inputs), "outputs": _recorded_shapes(op, outputs)}
     if root is not None:
@@ -229,6 +235,10 @@ def _common_gpu(op: Op, inputs: Buffers, outputs: Buffers) -> Gpu | None:
                     f"{where}: expected an array on {first.name}, like the others, got one on {buffer.space.name}"
                 )
     return first if isinstance(first, Gpu) else None
+
+
+def _flattened(buffers: Buffers) -> Any:
+    return [SimpleNamespace(size=buffer.size, shape=(buffer.size,)) for buffer in buffers]
 
 
 def _squeezed(buffer: Buffer) -> list[int]:

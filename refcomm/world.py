@@ -101,6 +101,9 @@ def member(group: GroupLike) -> Group | None:
         return group._group
     if isinstance(group, int) and group == NON_GROUP_MEMBER:
         return None
+    # A group of the PyTorch backend.
+    if isinstance(inner := getattr(group, "_refcomm_group", None), ProcessGroup):
+        return member(inner)
     raise TypeError(f"group: expected a group from new_group, or None for the world, got {group!r}")
 
 

@@ -14,6 +14,8 @@ from refcomm.records.model import Json, place
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_SITES = 8192
 _MAX_FRAMES = 32
+# The files and folders of a framework that calls refcomm on the user's behalf.
+_frameworks: tuple[str, ...] = ()
 
 
 class Site:
@@ -38,7 +40,7 @@ class Sites:
         self._code: list[CodeType] = []
 
     def find(self, frame: FrameType) -> Site:
-        """The first frame outside refcomm, from `frame` outwards."""
+        """The first frame outside refcomm and the frameworks, from `frame` outwards."""
         while True:
             key = (id(frame.f_code), frame.f_lasti, get_ident())
             try:
@@ -48,7 +50,7 @@ class Sites:
             if site is not None:
                 return site
             if frame.f_back is None:
-                return Site(describe(frame))
+                return Site(describe(_starter_of_backward() or frame))
             frame = frame.f_back
 
     def _learn(self, key: tuple[int, int, int], frame: FrameType) -> Site | None:
@@ -56,8 +58,28 @@ class Sites:
             self._known.clear()
             self._code.clear()
         self._code.append(frame.f_code)
-        self._known[key] = site = None if is_own(frame.f_code.co_filename) else Site(describe(frame))
+        self._known[key] = site = Site(describe(frame)) if _is_users(frame) else None
         return site
+
+
+def look_through(*paths: str) -> None:
+    """From now on, a call made from these files or folders belongs to the line that called them."""
+    global _frameworks
+    _frameworks += paths
+
+
+def _is_users(frame: FrameType) -> bool:
+    filename = frame.f_code.co_filename
+    return not is_own(filename) and not filename.startswith(_frameworks)
+
+
+def _starter_of_backward() -> FrameType | None:
+    """PyTorch runs a GPU's backward pass on a thread of its own, while the thread that asked for it waits."""
+    waiting = [frame for frame in sys._current_frames().values() if frame.f_code.co_name == "_engine_run_backward"]
+    frame = waiting[0] if len(waiting) == 1 else None
+    while frame is not None and not _is_users(frame):
+        frame = frame.f_back
+    return frame
 
 
 def is_own(filename: str) -> bool:
