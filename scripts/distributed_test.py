@@ -1,12 +1,14 @@
 """Run the CPU tests of `distributed_test`, which ships in PyTorch's wheel, on the refcomm backend.
 
-mpiexec -n 3 python scripts/distributed_test.py [PATTERN]
+mpiexec -n 4 python scripts/distributed_test.py [PATTERN]
 
 It needs expecttest. Each test gets a process group of its own, as under PyTorch's runner.
 """
 
 import argparse
 import contextlib
+import functools
+import importlib
 import io
 import os
 import re
@@ -23,25 +25,29 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from mpi4py import MPI
+from torch.testing._internal.common_distributed import TEST_SKIPS, DistTestCases
+from torch.testing._internal.common_utils import TestCase
 
 import refcomm.torch  # noqa: F401
 
 comm = MPI.COMM_WORLD
+MODULE = "torch.testing._internal.distributed.distributed_test"
+SKIPS = {skip.exit_code: skip.message for skip in TEST_SKIPS.values()}
 
 # Tests that PyTorch does not skip by itself, and why they do not apply.
 EXCLUDED = {}
 
 
-def load_suite(folder):
-    """The module reads its settings on import."""
-    os.environ.update(BACKEND="refcomm", WORLD_SIZE=str(comm.size), TEMP_DIR=str(folder), INIT_METHOD="mpi://")
-    from torch.testing._internal import common_distributed, common_utils
-
+def load_suite(folder, gate):
+    """Most tests are open only to backends that the module knows by name, so it is imported under such a name."""
+    os.environ.update(BACKEND=gate, WORLD_SIZE=str(comm.size), TEMP_DIR=str(folder), INIT_METHOD="mpi://")
     for feature in ("ddp", "subgroup", "plugin"):
-        common_distributed.DistTestCases.backend_feature[feature].add("refcomm")
-    from torch.testing._internal.distributed import distributed_test
+        DistTestCases.backend_feature[feature].add("refcomm")
+    sys.modules.pop(MODULE, None)
+    module = importlib.import_module(MODULE)
+    module.BACKEND = "refcomm"
 
-    class Suite(common_utils.TestCase, distributed_test.DistributedTest._DistTestBase):
+    class Suite(TestCase, module.DistributedTest._DistTestBase):
         rank, world_size, init_method = comm.rank, comm.size, "mpi://"
         file_name = str(folder / "file")
 
@@ -50,25 +56,37 @@ def load_suite(folder):
             if wait_for in (None, comm.size):
                 comm.Barrier()
 
-    return Suite, {skip.exit_code: skip.message for skip in common_distributed.TEST_SKIPS.values()}
+    return Suite
 
 
-def run_test(suite, name, skips):
+def find_test(suites, name):
+    """The test's function and None, or else None and the reason why PyTorch skips it."""
+    for suite in suites:
+        function = getattr(suite, name)
+        # PyTorch has switched some tests off as flaky, with a link for a reason.
+        while getattr(function, "__unittest_skip_why__", "").startswith("https:") and hasattr(function, "__wrapped__"):
+            function = function.__wrapped__
+        if not getattr(function, "__unittest_skip__", False):
+            return functools.partial(function, suite(name)), None
+    return None, getattr(suites[0], name).__unittest_skip_why__
+
+
+def run_test(suites, name):
     """The outcome on this rank, and its reason."""
-    method = getattr(suite(name), name)
+    method, why_not = find_test(suites, name)
     if name in EXCLUDED:
         return "excluded", EXCLUDED[name]
-    if getattr(method, "__unittest_skip__", False):
-        return "skipped", method.__unittest_skip_why__
+    if method is None:
+        return "skipped", why_not
     torch.manual_seed(1234)
-    dist.init_process_group("refcomm", init_method="mpi://", timeout=timedelta(seconds=60))
+    dist.init_process_group("refcomm", init_method="mpi://", timeout=timedelta(seconds=15))
     try:
         with contextlib.redirect_stdout(io.StringIO()):
             method()
     except unittest.SkipTest as skip:
         return "skipped", str(skip)
     except SystemExit as leaving:
-        return ("skipped", skips[leaving.code]) if leaving.code in skips else ("failed", repr(leaving))
+        return ("skipped", SKIPS[leaving.code]) if leaving.code in SKIPS else ("failed", repr(leaving))
     except Exception:
         return "failed", f"on rank {comm.rank}:\n{traceback.format_exc()}"
     finally:
@@ -87,12 +105,13 @@ def main():
     for part in ("barrier", "test_dir"):
         (folder / part).mkdir(exist_ok=True)
     os.environ.setdefault("REFCOMM_DIR", str(folder / "records"))
-    suite, skips = load_suite(folder)
+    # With "mpi" last in the environment, the tests of subgroups do not ask for 8 ranks.
+    suites = [load_suite(folder, gate) for gate in ("gloo", "mpi")]
     outcomes, reasons = Counter(), Counter()
-    for name in unittest.TestLoader().getTestCaseNames(suite):
+    for name in unittest.TestLoader().getTestCaseNames(suites[0]):
         if not re.search(options.pattern, name):
             continue
-        views = comm.allgather(run_test(suite, name, skips))
+        views = comm.allgather(run_test(suites, name))
         outcome, reason = next((view for view in views if view[0] == "failed"), views[0])
         outcomes[outcome] += 1
         if outcome in ("skipped", "excluded"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from refcomm.analysis import history, wording
+from refcomm.analysis.dump_verdicts import temper
 from refcomm.analysis.finding import KINDS, Finding
 from refcomm.analysis.graph import WaitGraph
 from refcomm.analysis.stalls import STALL_AGE, explain, rank_place, rank_state
@@ -14,6 +15,9 @@ from refcomm.records.model import ALIVE, KILLED, Json, Run, place
 
 def wait_graph(run: Run, min_age: float = STALL_AGE) -> WaitGraph:
     """The graph of stalled waits. In a job that died before anything stalled, every wait is evidence."""
+    if run.gaps:
+        # Dumps do not say when they were taken.
+        return WaitGraph(run, 0.0)
     ages = (record.age(call) for record in run.records.values() for call in record.calls if call.is_open)
     return WaitGraph(run, 0.0 if run.over and max(ages, default=0.0) < 2 * min_age else min_age)
 
@@ -52,6 +56,8 @@ def diagnose(run: Run) -> list[Finding]:
             finding for finding in findings if finding not in stalls or finding.proof or _names_dead(run, finding)
         ]
         findings = certain + deaths
+    if run.gaps:
+        findings = temper(run, run.gaps, findings)
     return findings or history.find_unreceived(run) or _undecided(run)
 
 

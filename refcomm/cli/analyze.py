@@ -13,8 +13,9 @@ from pathlib import Path
 
 from refcomm.analysis.diagnosis import diagnose
 from refcomm.analysis.finding import Finding
+from refcomm.analysis.sources import open_run
 from refcomm.analysis.wording import clip, printable
-from refcomm.records.folder import UnreadableRun, find_run, load_run
+from refcomm.records.folder import UnreadableRun
 from refcomm.records.model import Run
 
 _LINES_OF_FINDINGS = 16
@@ -23,15 +24,14 @@ _NOTES_SHOWN = 3
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "path", type=Path, metavar="PATH", help="a run's folder, or the folder above it for the newest run"
+        "path", type=Path, metavar="PATH", help="a run's folder, the folder above it for the newest run, or a folder of PyTorch dumps"
     )
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
 
 
 def run(options: argparse.Namespace) -> int:
     try:
-        folder = find_run(options.path)
-        records = load_run(folder, _Progress() if sys.stderr.isatty() else None)
+        folder, records = open_run(options.path, _Progress() if sys.stderr.isatty() else None)
     except UnreadableRun as error:
         print(printable(f"refcomm analyze: {error}"), file=sys.stderr)
         return 2
@@ -60,7 +60,8 @@ def _text(folder: Path, records: Run, calls: int, findings: list[Finding]) -> st
     notes = [f"note: {clip(note)}" for note in records.notes[:_NOTES_SHOWN]]
     if len(records.notes) > _NOTES_SHOWN:
         notes.append(f"note: {len(records.notes) - _NOTES_SHOWN} more; --json lists all.")
-    head = f"{folder}: {records.world_size} ranks, {calls} calls, {'ended' if records.over else 'still running'}"
+    status = "from PyTorch dumps" if records.gaps else "ended" if records.over else "still running"
+    head = f"{folder}: {records.world_size} ranks, {calls} calls, {status}"
     return "\n".join([head, *(lines or ["No fault found."]), *notes])
 
 

@@ -6,8 +6,10 @@ from refcomm.records import layout
 from refcomm.records.model import Call, Group, Json, Record
 
 VERSION = "2.10"
+# In an export, the key of the calls that PyTorch's analyzer would misread.
+OTHER_ENTRIES = "other_entries"
 
-_TORCH_DTYPES = {
+TORCH_DTYPES = {
     "bool": "Bool",
     "uint8": "Byte",
     "int8": "Char",
@@ -26,11 +28,17 @@ _TORCH_DTYPES = {
 }
 
 
-def to_dump(record: Record) -> Json:
+def calls_of(record: Record) -> list[Call]:
+    """The calls that a dump has entries for."""
     calls = [record.decode(row) for row in record.entries] if record.decode else record.calls
+    return [call for call in calls if call.group in record.groups]
+
+
+def to_dump(record: Record) -> Json:
+    calls = calls_of(record)
     by_group: dict[str, list[Call]] = {name: [] for name in record.groups}
     for call in calls:
-        by_group.get(call.group, []).append(call)
+        by_group[call.group].append(call)
     return {
         "version": VERSION,
         "pg_config": {
@@ -38,7 +46,7 @@ def to_dump(record: Record) -> Json:
             for name, group in record.groups.items()
         },
         "pg_status": {str(group.pg_id): group_status(group, by_group[name]) for name, group in record.groups.items()},
-        "entries": [_entry(record, call) for call in calls if call.group in record.groups],
+        "entries": [_entry(record, call) for call in calls],
     }
 
 
@@ -58,7 +66,7 @@ def group_status(group: Group, calls: list[Call]) -> dict[str, int]:
 def _entry(record: Record, call: Call) -> Json:
     group, spec, site = record.groups[call.group], call.spec, call.site
     start = record.identity["start_time"]
-    dtype = _TORCH_DTYPES.get(spec.get("dtype", ""), spec.get("dtype"))
+    dtype = TORCH_DTYPES.get(spec.get("dtype", ""), spec.get("dtype"))
     inputs, outputs = ([list(shape) for shape in spec.get(side, ())] for side in ("inputs", "outputs"))
     is_p2p = call.kind != layout.COLLECTIVE
     # As in PyTorch, a call that failed is retired without being completed.

@@ -45,7 +45,7 @@ def find_run(path: Path) -> Path:
         raise UnreadableRun(f"{path}: " + ("expected a run's folder" if path.exists() else "no such folder"))
     if _record_files(path):
         return path
-    runs = {child: files for child in _children(path) if child.is_dir() and (files := _record_files(child))}
+    runs = {child: files for child in children(path) if child.is_dir() and (files := _record_files(child))}
     if not runs:
         raise UnreadableRun(f"{path}: no records (*{layout.SUFFIX}) in it or in its subfolders")
     return max(runs, key=lambda child: _start_time(runs[child]))
@@ -64,7 +64,7 @@ def load_run(folder: Path, progress: Callable[[int, int], None] | None = None) -
         if progress:
             progress(done, len(files))
     if not read:
-        raise UnreadableRun(f"{folder}: no readable record; " + "; ".join(_skip_notes(skipped)))
+        raise UnreadableRun(f"{folder}: no readable record; " + "; ".join(skip_notes(skipped)))
 
     def run_of(record: Record) -> tuple[str, int]:
         return str(record.identity.get("run_id")), record.identity["world_size"]
@@ -81,12 +81,12 @@ def load_run(folder: Path, progress: Callable[[int, int], None] | None = None) -
         else:
             run.records[record.rank], paths[record.rank] = record, path
     run.records = dict(sorted(run.records.items()))
-    run.notes = _skip_notes(skipped) + _damage_notes(run)
+    run.notes = skip_notes(skipped) + _damage_notes(run)
     _judge_presence(run, paths)
     return run
 
 
-def _children(folder: Path) -> list[Path]:
+def children(folder: Path) -> list[Path]:
     try:
         return sorted(folder.iterdir())
     except OSError:
@@ -94,7 +94,7 @@ def _children(folder: Path) -> list[Path]:
 
 
 def _record_files(folder: Path) -> list[Path]:
-    return [path for path in _children(folder) if path.suffix == layout.SUFFIX and path.is_file()]
+    return [path for path in children(folder) if path.suffix == layout.SUFFIX and path.is_file()]
 
 
 def _start_time(files: list[Path]) -> int:
@@ -105,7 +105,7 @@ def _start_time(files: list[Path]) -> int:
         return files[0].stat().st_mtime_ns
 
 
-def _skip_notes(skipped: dict[str, list[str]]) -> list[str]:
+def skip_notes(skipped: dict[str, list[str]]) -> list[str]:
     return [
         f"skipped {names[0]}{f' and {len(names) - 1} more' if len(names) > 1 else ''}: {why}"
         for why, names in skipped.items()

@@ -150,6 +150,18 @@ class Record:
 
 
 @dataclass
+class Gaps:
+    """What a run that was read from PyTorch's dumps does not show."""
+
+    # For a rank, why it cannot be blamed for being absent.
+    doubts: dict[int, str] = field(default_factory=dict)
+    # Groups whose members are not on record.
+    unlisted: list[str] = field(default_factory=list)
+    # What keeps the run from being called healthy, and the ranks that it is true of.
+    loose_ends: dict[str, list[int]] = field(default_factory=dict)
+
+
+@dataclass
 class Run:
     """The records of one run. A rank whose record is lacking is absent from `records`."""
 
@@ -161,3 +173,5 @@ class Run:
     silent: set[int] = field(default_factory=set)
     # What could not be read or known.
     notes: list[str] = field(default_factory=list)
+    # Set if the records were made from PyTorch's dumps.
+    gaps: Gaps | None = None

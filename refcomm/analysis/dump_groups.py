@@ -1,0 +1,123 @@
+"""Works out a job's groups from its PyTorch dumps, and numbers each group's collectives alike on all ranks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from refcomm.ranks import fold
+from refcomm.records import layout
+from refcomm.records.dump_entries import BATCH_END, COMPLETED, Table
+
+Rows = NDArray[np.void]
+
+
+@dataclass
+class DumpGroup:
+    name: str
+    desc: str
+    ranks: tuple[int, ...] = ()
+    # Whether `ranks` is on record. If not, it holds the ranks that are seen to use the group.
+    listed: bool = False
+    # Each rank's calls on the group, oldest first, and the number of its last collective where that is known.
+    rows: dict[int, Rows] = field(default_factory=dict)
+    counts: dict[int, int] = field(default_factory=dict)
+    # Why the ranks' calls cannot be matched with each other, if they cannot.
+    flaw: str | None = None
+
+
+def world_size(tables: dict[int, Table]) -> int:
+    """At least. Gloo lists the ranks of some group under no name, and those exist whichever group it is."""
+    lists = {id(ranks): ranks for table in tables.values() for ranks in table.members.values() if ranks}
+    return 1 + max([*tables, *map(max, lists.values())])
+
+
+def find_groups(tables: dict[int, Table], size: int) -> list[DumpGroup]:
+    """This empties the tables, whose rows it shares out."""
+    groups: dict[tuple[str, tuple[int, ...]], DumpGroup] = {}
+    for rank, table in tables.items():
+        for index, (name, desc) in enumerate(table.groups):
+            # Sibling groups made by a split can share a name.
+            ranks = table.members.get(name, ()) if name else ()
+            ranks = ranks if rank in ranks else ()
+            group = groups.setdefault((name, ranks), DumpGroup(name, desc, ranks, bool(ranks)))
+            group.rows[rank] = table.rows[table.rows["pg_id"] == index]
+        table.rows = table.rows[:0].copy()
+    names = [name for name, _ in groups]
+    for group in groups.values():
+        name = group.name
+        if not group.listed:
+            group.listed = group.desc == "default_pg" or name == "0"
+            group.ranks = tuple(range(size)) if group.listed else tuple(group.rows)
+        if name.startswith("?") or not name:
+            group.flaw = "these dumps do not name their subgroups"
+        _renumber(group, tables)
+        for rank in group.ranks:
+            _count(group, rank, tables.get(rank), name)
+        if names.count(name) > 1:
+            group.name = f"{name}[{fold(group.ranks)}]"
+    return list(groups.values())
+
+
+def _count(group: DumpGroup, rank: int, table: Table | None, name: str) -> None:
+    if table is None:
+        return
+    if name in table.counts:
+        group.counts[rank] = table.counts[name]
+    elif rank in group.rows:
+        group.counts[rank] = int(group.rows[rank]["collective_seq"].max(initial=0))
+    elif not table.wrapped:
+        group.counts[rank] = 0
+
+
+def _renumber(group: DumpGroup, tables: dict[int, Table]) -> None:
+    """Older versions let a message take a collective's number, and ranks send different numbers of messages."""
+    borrowing = False
+    for rank, rows in group.rows.items():
+        rows, table = _merge_batches(rows), tables[rank]
+        seqs, is_message = rows["collective_seq"], rows["kind"] != layout.COLLECTIVE
+        # refcomm's own dumps have counts, and never share a counter.
+        if is_message.any() and not table.counts:
+            start = seqs[0] - table.single_counter if table.wrapped else 0
+            borrowed = np.where(is_message, np.diff(seqs, prepend=start), 0)
+            if borrowed.any():
+                borrowing = True
+                rows["collective_seq"] = seqs - borrowed.cumsum()
+        group.rows[rank] = rows
+    if borrowing and any(tables[rank].wrapped for rank in group.rows):
+        group.flaw = "messages and collectives share one counter in these dumps, and the oldest entries are gone"
+
+
+def _merge_batches(rows: Rows) -> Rows:
+    """NCCL gives the members of a batch an entry each, and the state of them all to the one that closes it."""
+    ends = np.flatnonzero(rows["kind"] == BATCH_END)
+    kinds, seqs, keep = rows["kind"], rows["collective_seq"], np.ones(len(rows), bool)
+    for end in ends.tolist():
+        start, batch = end, (seqs[end], rows["p2p_seq"][end])
+        while start and kinds[start - 1] != BATCH_END and (seqs[start - 1], rows["p2p_seq"][start - 1]) == batch:
+            start -= 1
+        if start < end and kinds[end - 1] != layout.COLLECTIVE:
+            rows["failed"][start:end][kinds[start:end] != layout.COLLECTIVE] = rows["failed"][end]
+            keep[end] = False
+        elif start == end == 0 or (start == end and seqs[end - 1] == seqs[end]):
+            # Its members have been overwritten, or it had none, so nothing says what kind of batch it was.
+            keep[end] = False
+    if len(ends):
+        rows["kind"][ends] = layout.COLLECTIVE
+        rows = rows[keep]
+    # Of the entries of one collective, the last speaks for all.
+    at = np.flatnonzero(rows["kind"] == layout.COLLECTIVE)
+    repeated = at[:-1][np.diff(rows["collective_seq"][at]) == 0]
+    if len(repeated):
+        rows = np.delete(rows, repeated)
+    return rows
+
+
+def close_earlier(rows: Rows) -> None:
+    """Collectives of one group end in order, so a state that was not brought up to date can be."""
+    is_collective = rows["kind"] == layout.COLLECTIVE
+    done = np.flatnonzero(is_collective & (rows["failed"] == COMPLETED))
+    if len(done):
+        rows["failed"][: done[-1]][is_collective[: done[-1]]] = COMPLETED

@@ -1,0 +1,48 @@
+"""Holds back the conclusions that PyTorch's dumps cannot support, since they know less than a record does."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from refcomm.analysis.finding import Finding
+from refcomm.ranks import name_ranks
+from refcomm.records.model import Gaps, Run
+
+# Dumps lack the root or the split sizes of the other operations, so ranks may disagree in those unseen.
+_FULLY_RECORDED = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
+# A dump does not say when it was taken, so a wait is known to be longer than this, and no more.
+_BRIEF_WAIT = re.compile(r"has waited 0\.\d s for")
+
+
+def temper(run: Run, gaps: Gaps, findings: list[Finding]) -> list[Finding]:
+    tempered = [_temper(run, gaps, finding) for finding in findings]
+    mismatched = {finding.group for finding in tempered if finding.kind == "mismatch"}
+    # Once a group is out of step, who waits for whom in it is an echo.
+    tempered = [finding for finding in tempered if finding.kind == "mismatch" or finding.group not in mismatched]
+    decided = [finding for finding in tempered if finding.kind not in ("transport", "unknown")]
+    loose = [
+        Finding("unknown", [], f"the cause is not certain: {name_ranks(ranks)} {why}.")
+        for why, ranks in gaps.loose_ends.items()
+    ]
+    return decided or tempered or loose
+
+
+def _temper(run: Run, gaps: Gaps, finding: Finding) -> Finding:
+    message = _BRIEF_WAIT.sub("is waiting for", finding.message).replace("left no record", "left no dump")
+    # Gloo calls a collective finished that has failed.
+    message = message.replace("\n  it completed without an error, so its results may be wrong", "")
+    doubt = None
+    if finding.kind == "transport":
+        if finding.op not in _FULLY_RECORDED:
+            doubt = "the dumps do not show whether the ranks agree on the root or the sizes"
+        elif gaps.doubts or len(run.records) < run.world_size:
+            doubt = "not every rank's dump can be relied on"
+    elif finding.kind not in ("mismatch", "unknown"):
+        doubt = next((gaps.doubts[rank] for rank in finding.culprits if rank in gaps.doubts), None)
+    if finding.kind in ("transport", "unknown") and finding.group in gaps.unlisted:
+        doubt = f"the members of group {finding.group} are not on record, and one may never have used it"
+    if doubt is None:
+        return replace(finding, message=message)
+    message = f"the cause is not certain: {doubt}.\n  {message.removeprefix('the cause is not certain: ')}"
+    return replace(finding, kind="unknown", culprits=[], message=message, proof=None)

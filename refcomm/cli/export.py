@@ -1,0 +1,51 @@
+"""Write a run in another tool's format.
+
+`--format torch` writes a folder of flight-recorder dumps, `trace_<rank>`, for PyTorch's `torchfrtrace`.
+Exits 0, or 2 if the input cannot be read or the output cannot be written.
+"""
+
+from __future__ import annotations
+
+import argparse
+import pickle
+import sys
+from pathlib import Path
+
+from refcomm.analysis.sources import open_run
+from refcomm.analysis.wording import printable
+from refcomm.records.folder import UnreadableRun
+from refcomm.records.model import Run
+from refcomm.records.torch_export import to_dumps
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", type=Path, metavar="PATH", help="whatever `refcomm analyze` reads")
+    parser.add_argument("--format", required=True, choices=sorted(_WRITERS))
+    parser.add_argument("-o", "--output", required=True, type=Path, metavar="OUT", help="where to write")
+
+
+def run(options: argparse.Namespace) -> int:
+    try:
+        folder, records = open_run(options.path)
+        if options.output.resolve() == folder.resolve():
+            raise UnreadableRun(f"{options.output}: expected an output apart from the input")
+        written = _WRITERS[options.format](records, options.output)
+    except (OSError, UnreadableRun) as error:
+        print(printable(f"refcomm export: {error}"), file=sys.stderr)
+        return 2
+    print(printable("\n".join([f"{options.output}: {written}", *(f"note: {note}" for note in records.notes[:3])])))
+    return 0
+
+
+def _write_torch(records: Run, folder: Path) -> str:
+    folder.mkdir(parents=True, exist_ok=True)
+    # A dump left over from a larger job would be read as part of this one.
+    names = {f"trace_{rank}" for rank in records.records}
+    if stale := sorted(path.name for path in folder.glob("trace_*") if path.name not in names):
+        raise FileExistsError(f"{folder}: expected no dumps of another run in it, found {stale[0]}")
+    for rank, dump in to_dumps(records):
+        (folder / f"trace_{rank}").write_bytes(pickle.dumps(dump, protocol=4))
+    return f"the dumps of {len(names)} of {records.world_size} ranks"
+
+
+_WRITERS = {"torch": _write_torch}

@@ -1,0 +1,236 @@
+"""One PyTorch dump as a compact table. Descriptions and lines are stored once for all the dumps of a job."""
+
+from __future__ import annotations
+
+import marshal
+import math
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cache
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from refcomm.ranks import MAX_WORLD_SIZE
+from refcomm.records import layout
+from refcomm.records.dump_files import NotADump
+from refcomm.records.flight_recorder import OTHER_ENTRIES, TORCH_DTYPES
+from refcomm.records.model import Json
+
+# Beside layout's kinds: the entry that closes a batch of NCCL calls.
+BATCH_END = 3
+OPEN, COMPLETED, TIMED_OUT = range(3)
+
+_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
+# Ranks may spell one operation in different ways, so each name is reduced to its pattern.
+_PATTERNS = {
+    "barrier": "barrier",
+    "sparse": "sparse_all_reduce",
+    "reducescatter": "reduce_scatter",
+    "allreduce": "all_reduce",
+    "allgather": "all_gather",
+    "alltoall": "all_to_all",
+    **{name: name for name in ("broadcast", "reduce", "gather", "scatter")},
+}
+_NAME = re.compile(r"(?:(\w+):)?(\S*)(?: \d+(?:->|<-)(\d+))?")
+_FRAMEWORK = re.compile(r"(^|[/\\])(torch[/\\]|(contextlib|typing_extensions|warnings)\.py$)|^\?\?$|\.(cpp|cc|c|h|so)$")
+_DESCRIBING = ("profiling_name", "input_sizes", "output_sizes", "input_dtypes", "output_dtypes")
+# Only refcomm's dumps have these.
+_DETAILS = ("root", "reduce_op", "label", "peer", "tag")
+_MAX_ARRAYS, _MAX_AXES = 100_000, 64
+
+
+@dataclass(frozen=True)
+class Description:
+    spec: Json
+    kind: int
+    # For a message: the peer as a rank in the group, or as a global one; None where the dump does not say.
+    group_peer: int | None = None
+    peer: int | None = None
+    tag: int = 0
+
+
+class Catalogue:
+    """What the tables' `spec` and `site` columns point to."""
+
+    def __init__(self) -> None:
+        self.descriptions: list[Description] = []
+        self.sites: list[Json] = [{}]
+        self._described: dict[bytes, int] = {}
+        self._placed: dict[Hashable, int] = {}
+
+    def describe(self, rows: list[tuple[Any, ...]]) -> list[int]:
+        keys = list(map(marshal.dumps, rows))
+        for key, row in dict(zip(keys, rows, strict=True)).items():
+            if key not in self._described:
+                self.descriptions.append(_description(*row))
+                self._described[key] = len(self.descriptions) - 1
+        return list(map(self._described.__getitem__, keys))
+
+    def place(self, frames: Any) -> int:
+        """The innermost frame outside PyTorch."""
+        if not frames:
+            return 0
+        for frame in frames:
+            if not _is_framework(frame["filename"]):
+                break
+        else:
+            frame = frames[0]
+        key = (frame["filename"], frame["line"])
+        if key not in self._placed:
+            name = frame.get("name")
+            self.sites.append({"filename": _text(key[0]), "line": int(key[1]), "name": name and _text(name)})
+            self._placed[key] = len(self.sites) - 1
+        return self._placed[key]
+
+
+@dataclass
+class Table:
+    """In `rows`, `pg_id` indexes `groups`, `failed` is a state, and `waited` is the timeout in nanoseconds."""
+
+    rows: NDArray[np.void]
+    # Each group's name and description. A name that starts with "?" means nothing to other ranks.
+    groups: list[tuple[str, str]]
+    members: dict[str, tuple[int, ...]]
+    # How many collectives each group has had, where the dump says so apart from its entries.
+    counts: dict[str, int]
+    wrapped: bool
+    single_counter: bool
+    has_frames: bool
+
+
+def tabulate(dump: Json, catalogue: Catalogue) -> Table:
+    try:
+        return _tabulate(dump, catalogue)
+    except KeyError as error:
+        raise NotADump(f"an entry lacks {error}") from error
+    except (AttributeError, IndexError, OverflowError, RecursionError, TypeError, ValueError) as error:
+        raise NotADump(f"malformed contents: {str(error)[:100]}") from error
+
+
+def _tabulate(dump: Json, catalogue: Catalogue) -> Table:
+    version = dump["version"]
+    if not isinstance(version, (str, int, float)) or str(version).strip().partition(".")[0] not in ("1", "2"):
+        shown = repr(version[:20]) if isinstance(version, str) else f"of type {type(version).__name__}"
+        raise NotADump(f"format version {shown}, and refcomm reads 1.x and 2.x")
+    entries = dump.get("entries") or []
+    if exported := OTHER_ENTRIES in dump:
+        entries = sorted([*entries, *dump[OTHER_ENTRIES]], key=itemgetter("call_id"))
+    first = entries[0] if entries else {}
+
+    def column(key: str, default: object = None) -> list[Any]:
+        try:
+            return list(map(itemgetter(key), entries))
+        except KeyError:
+            return [entry.get(key, default) for entry in entries]
+
+    def describing(keys: tuple[str, ...]) -> list[tuple[Any, ...]]:
+        try:
+            return list(map(itemgetter(*keys), entries))
+        except KeyError:
+            return list(zip(*map(column, keys), strict=True))
+
+    single_counter = "seq_id" in first and "collective_seq_id" not in first
+    rows = np.zeros(len(entries), layout.ENTRY)
+    rows["collective_seq"] = list(map(itemgetter("seq_id" if single_counter else "collective_seq_id"), entries))
+    ids = column("call_id" if exported else "record_id") if "record_id" in first else range(len(entries))
+    rows["serial"] = np.array(ids, np.int64) + 1
+    rows["p2p_seq"], rows["op_id"] = column("p2p_seq_id", 0), column("op_id", 0)
+    rows["created"] = column("time_created_ns", 0)
+    rows["waited"] = np.array(column("timeout_ms", 0), np.int64) * 1_000_000
+    rows["spec"] = catalogue.describe(describing(_DESCRIBING + _DETAILS * ("root" in first)))
+    rows["site"] = list(map(catalogue.place, column("frames")))
+
+    if "process_group" in first:
+        named = list(map(tuple, column("process_group")))
+    else:
+        named = [(f"?{pg_id}", "") if pg_id else ("0", "default_pg") for pg_id in map(int, column("pg_id", 0))]
+    index = {group: number for number, group in enumerate(dict.fromkeys(named))}
+    rows["pg_id"] = list(map(index.__getitem__, named))
+    groups = [(_text(name), _text(desc) or "undefined") for name, desc in index]
+
+    completed = np.array(list(map("completed".__eq__, map(str.lower, column("state", "")))), bool)
+    retired = np.array(column("retired", False), bool)
+    specs, spec_of_row = np.unique(rows["spec"], return_inverse=True)
+    descriptions = [catalogue.descriptions[spec] for spec in specs]
+    rows["kind"] = np.array([description.kind for description in descriptions], np.uint8)[spec_of_row]
+    # Gloo never reports a state, so all that it has retired counts as completed.
+    gloo = np.array([description.spec["backend"] == "gloo" for description in descriptions], bool)[spec_of_row]
+    rows["failed"] = np.where(completed | (retired & gloo), COMPLETED, np.where(retired, TIMED_OUT, OPEN))
+
+    wrapped = bool(len(rows)) and int(rows["serial"][0] if "record_id" in first else rows["collective_seq"][0]) > 1
+    members, counts = _configuration(dump)
+    return Table(rows, groups, members, counts, wrapped, single_counter, bool(rows["site"].any()))
+
+
+def _configuration(dump: Json) -> tuple[dict[str, tuple[int, ...]], dict[str, int]]:
+    config = dump.get("pg_config") or {}
+    members, counts = {}, {}
+    for key, group in config.items() if isinstance(config, dict) else ((item["name"], item) for item in config):
+        ranks = group.get("ranks", "")
+        members[_text(key)] = _ranks(ranks if isinstance(ranks, str) else " ".join(str(int(rank)) for rank in ranks))
+        if "collectives" in group:
+            counts[_text(key)] = int(group["collectives"])
+    return members, counts
+
+
+@cache
+def _ranks(text: str) -> tuple[int, ...]:
+    ranks = tuple(map(int, re.findall(r"\d+", text)))
+    if len(ranks) > MAX_WORLD_SIZE or max(ranks, default=0) >= MAX_WORLD_SIZE:
+        raise ValueError(f"a group has ranks beyond the limit of {MAX_WORLD_SIZE}")
+    return ranks
+
+
+def _description(name: Any, ins: Any, outs: Any, in_dtypes: Any, out_dtypes: Any, *details: Any) -> Description:
+    if name is None:
+        raise KeyError("profiling_name")
+    match = _NAME.match(_text(name))
+    assert match is not None
+    backend, spelled, group_peer = match.groups()
+    squashed = spelled.lower().replace("_", "")
+    op = next((pattern for part, pattern in _PATTERNS.items() if part in squashed), spelled)
+    inputs, outputs = _shapes(ins), _shapes(outs)
+    spec: Json = {"op": op, "backend": backend, "inputs": inputs, "outputs": outputs}
+    root, reduce_op, label, peer, tag = details or (None,) * 5
+    spec |= {"root": root and int(root), "reduce_op": reduce_op and _text(reduce_op), "label": label and _text(label)}
+
+    # Off the root, the other side of a gather or a scatter is absent, or a placeholder.
+    receives = op in ("scatter", "reduce_scatter") or spelled.startswith("recv")
+    own, whole, dtypes = (outputs, inputs, out_dtypes) if receives else (inputs, outputs, in_dtypes)
+    if op in ("scatter", "reduce_scatter") and len(inputs) != 1:
+        spec["inputs"] = []
+    # A batch of mixed calls has only one of them on record, and NCCL's barrier is an all_reduce of a scratch array.
+    if op != "barrier" and spelled != "coalesced" and own:
+        if dtypes:
+            spec["dtype"] = _DTYPES.get(_text(dtypes[0]), _text(dtypes[0]))
+        # With uneven shares, what all ranks have in common is the list of them.
+        uneven = op in ("all_gather", "reduce_scatter") and len(own) == 1 and len(set(map(math.prod, whole))) > 1
+        if op not in ("all_to_all", "sparse_all_reduce"):
+            spec["shape"] = [[math.prod(shape)] for shape in (whole if uneven else own)]
+
+    if spelled.startswith(("send", "recv")):
+        kind = layout.SEND if spelled.startswith("send") else layout.RECV
+        peer = int(peer) if peer is not None else layout.ANY_SOURCE if details and kind == layout.RECV else None
+        return Description(spec, kind, int(group_peer) if group_peer else None, peer, int(tag or 0))
+    return Description(spec, BATCH_END if spelled == "coalesced" else layout.COLLECTIVE)
+
+
+def _shapes(shapes: Any) -> list[list[int]]:
+    if len(shapes or ()) > _MAX_ARRAYS or any(len(shape) > _MAX_AXES for shape in shapes or ()):
+        raise ValueError(f"an entry has more than {_MAX_ARRAYS} arrays, or an array more than {_MAX_AXES} axes")
+    return [[np.int64(length).item() for length in shape] for shape in shapes or ()]
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, (str, int)):
+        raise TypeError(f"expected text, got a {type(value).__name__}")
+    return str(value)[-400:]
+
+
+@cache
+def _is_framework(filename: str) -> bool:
+    return bool(_FRAMEWORK.search(filename))
