@@ -35,7 +35,10 @@ MODULE = "torch.testing._internal.distributed.distributed_test"
 SKIPS = {skip.exit_code: skip.message for skip in TEST_SKIPS.values()}
 
 # Tests that PyTorch does not skip by itself, and why they do not apply.
-EXCLUDED = {}
+EXCLUDED = {
+    r"test_monitored_barrier_(failure_order|gloo|wait_all)": "tests gloo's monitored barrier, which takes no other backend",
+    r"test_barrier_timeout": "expects the wording of gloo's error",
+}
 
 
 def load_suite(folder, gate):
@@ -49,7 +52,7 @@ def load_suite(folder, gate):
 
     class Suite(TestCase, module.DistributedTest._DistTestBase):
         rank, world_size, init_method = comm.rank, comm.size, "mpi://"
-        file_name = str(folder / "file")
+        file_name, home = str(folder / "file"), module
 
         def _barrier(self, wait_for=None, timeout=None):
             # The suite's own polls files ten times a second.
@@ -67,6 +70,8 @@ def find_test(suites, name):
         while getattr(function, "__unittest_skip_why__", "").startswith("https:") and hasattr(function, "__wrapped__"):
             function = function.__wrapped__
         if not getattr(function, "__unittest_skip__", False):
+            # Pickle finds the suite's classes through this.
+            sys.modules[MODULE] = suite.home
             return functools.partial(function, suite(name)), None
     return None, getattr(suites[0], name).__unittest_skip_why__
 
@@ -74,10 +79,11 @@ def find_test(suites, name):
 def run_test(suites, name):
     """The outcome on this rank, and its reason."""
     method, why_not = find_test(suites, name)
-    if name in EXCLUDED:
-        return "excluded", EXCLUDED[name]
     if method is None:
         return "skipped", why_not
+    for pattern, reason in EXCLUDED.items():
+        if re.match(pattern, name):
+            return "excluded", reason
     torch.manual_seed(1234)
     dist.init_process_group("refcomm", init_method="mpi://", timeout=timedelta(seconds=15))
     try:

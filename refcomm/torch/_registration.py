@@ -6,9 +6,11 @@ import contextlib
 import functools
 import inspect
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from types import FrameType
 from typing import Any
 from urllib.parse import parse_qs, urlparse
 
@@ -96,10 +98,21 @@ def _make_group(request: dict[str, Any], met: Group | None) -> Group | None:
                 'leave out use_local_synchronization, or use init_method="mpi://"'
             )
         _open_world(default_pg_timeout, dist.get_rank(), dist.get_world_size())
+    local = local or _asked_by_torch()
     made = refcomm.new_group(
         ranks, _seconds(timeout), use_local_synchronization=local, group_desc=request["group_desc"], sort_ranks=False
     )
     return member(made)
+
+
+def _asked_by_torch() -> bool:
+    """PyTorch itself gives `new_group` lists that differ from rank to rank, as in `new_subgroups` of a subgroup."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "_new_group_with_tag":
+        frame = frame.f_back
+    while frame is not None and frame.f_code.co_name in ("_new_group_with_tag", "new_group", "wrapper"):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_filename.startswith(os.path.dirname(dist.__file__))
 
 
 def _open_world(timeout: timedelta, rank: int, size: int) -> Group:
