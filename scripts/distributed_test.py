@@ -48,7 +48,6 @@ def load_suite(folder, gate):
         DistTestCases.backend_feature[feature].add("refcomm")
     sys.modules.pop(MODULE, None)
     module = importlib.import_module(MODULE)
-    module.BACKEND = "refcomm"
 
     class Suite(TestCase, module.DistributedTest._DistTestBase):
         rank, world_size, init_method = comm.rank, comm.size, "mpi://"
@@ -72,6 +71,8 @@ def find_test(suites, name):
         if not getattr(function, "__unittest_skip__", False):
             # Pickle finds the suite's classes through this.
             sys.modules[MODULE] = suite.home
+            # These tests build their model only under a name that they know, on the default group all the same.
+            suite.home.BACKEND = "gloo" if name.startswith("test_accumulate_gradients") else "refcomm"
             return functools.partial(function, suite(name)), None
     return None, getattr(suites[0], name).__unittest_skip_why__
 

@@ -1,0 +1,52 @@
+"""The torch.distributed backend, on real ranks."""
+
+import ast
+import importlib.util
+import json
+from pathlib import Path
+
+import pytest
+
+from tests import jobs
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
+
+
+def cases_in(module):
+    """Read without importing, so that collecting tests does not import PyTorch."""
+    listing = ast.parse(Path(__file__).with_name(module).read_text()).body[-1].value
+    return [node.id for node in ast.walk(listing) if isinstance(node, ast.Name)]
+
+
+@pytest.mark.parametrize(("module", "ranks"), [("calls.py", 3), ("training.py", 4)])
+def test_cases(module, ranks, tmp_path):
+    names = cases_in(module)
+    job = jobs.run(ranks, ["-m", "tests.pytorch.rank", *names], tmp_path, limit=240, GLOO_SOCKET_IFNAME="lo")
+    outcomes = [json.loads(path.read_text()) for path in tmp_path.glob("outcomes.*.json")]
+    failures = {name: text for own in outcomes for name, text in own.items() if text != "passed"}
+    assert not failures, "\n".join(f"{name}: {text}" for name, text in failures.items())
+    assert outcomes == [dict.fromkeys(names, "passed")] * ranks, job.output
+
+
+def test_the_example_learns(tmp_path):
+    job = jobs.run(2, [jobs.ROOT / "examples" / "ddp.py"], tmp_path)
+    assert job.status == 0 and float(job.output.partition("accuracy ")[2].partition("%")[0]) > 95, job.output
+    assert not (tmp_path / "refcomm-runs").exists()
+
+
+def test_a_rank_that_raises_ends_the_job_with_its_line(tmp_path):
+    lines = [
+        "import torch, torch.distributed as dist, refcomm, refcomm.torch",
+        "refcomm.init_process_group()",
+        "dist.init_process_group('gloo', init_method='mpi://')",
+        "model = torch.nn.Linear(2, 2)",
+        "model = torch.nn.parallel.DistributedDataParallel(model, process_group=dist.new_group(backend='refcomm'))",
+        "loss = model(torch.ones(2 + dist.get_rank())).sum()",
+        "loss.backward()",
+    ]
+    (tmp_path / "train.py").write_text("\n".join(lines))
+    job = jobs.run(2, ["train.py"], tmp_path, GLOO_SOCKET_IFNAME="lo")
+    assert job.status != 0 and "shapes cannot be multiplied" in job.output, job.output
+    (finding,) = jobs.analyze(tmp_path / "refcomm-runs")["findings"]
+    assert (finding["kind"], finding["culprits"]) == ("exited", [1])
+    assert finding["where"] == {"1": "train.py:6", "0": "train.py:7"}
