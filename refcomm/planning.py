@@ -83,8 +83,8 @@ def plan_collective(
     dtype = _common_dtype(op, inputs, outputs)
     # Split sizes count rows, so they need the real shapes.
     flat = setting.by_count and not (splits and any(splits))
-    compared = (_flattened(inputs), _flattened(outputs)) if flat else (inputs, outputs)
-    spec, counts, expects = _LAYOUTS[op.pattern](setting, op, *compared, splits)
+    reads, writes = (_flattened(inputs), _flattened(outputs)) if flat else (inputs, outputs)
+    spec, counts, expects = _LAYOUTS[op.pattern](setting, op, reads, writes, splits)
     spec = {"dtype": dtype.name, **check_label(label), **spec}
     spec |= {"inputs": _recorded_shapes(op, inputs), "outputs": _recorded_shapes(op, outputs)}
     if root is not None:

@@ -81,7 +81,9 @@ def _set_aside(run: Run, gaps: Gaps, group: DumpGroup) -> None:
             gaps.loose_ends.setdefault(why, []).append(rank)
 
 
-def _pair_messages(record: Record, gaps: Gaps, catalogue: Catalogue, group: DumpGroup, rows: Rows, counted: bool) -> None:
+def _pair_messages(
+    record: Record, gaps: Gaps, catalogue: Catalogue, group: DumpGroup, rows: Rows, counted: bool
+) -> None:
     """Fill in peers and count the channels. Once a ring has wrapped, only unfinished messages can be paired."""
     for index in np.flatnonzero(rows["kind"] != layout.COLLECTIVE).tolist():
         row = rows[index]
@@ -117,7 +119,11 @@ def _weigh_laggards(run: Run, gaps: Gaps, catalogue: Catalogue, group: DumpGroup
             if catalogue.descriptions[rows["spec"][index]].spec["op"] in _SYNCHRONIZING
         ]
         # In gloo's dumps a call that timed out looks finished. It would be the last that its rank made.
-        if len(at) == 1 and _backend(catalogue, rows) == "gloo" and rows["serial"][at[0]] == run.records[rank].calls_made:
+        if (
+            len(at) == 1
+            and _backend(catalogue, rows) == "gloo"
+            and rows["serial"][at[0]] == run.records[rank].calls_made
+        ):
             hopeful.append(rows[at[0]])
         elif at:
             finished = max(finished, int(rows["collective_seq"][at[-1]]))
@@ -197,7 +203,9 @@ def _add_notes(run: Run, gaps: Gaps, catalogue: Catalogue) -> None:
         notes.append(f"the members of group {names} are not on record; ranks that never used one are not counted in it")
     if "gloo" in backends:
         notes.append("gloo's dumps lack sends, receives, roots and reduce ops, so a fault in those is not seen")
-    elif not backends & {"mpi", "ucc"} and not any(d.spec["root"] or d.spec["reduce_op"] for d in catalogue.descriptions):
+    elif not backends & {"mpi", "ucc"} and not any(
+        d.spec["root"] or d.spec["reduce_op"] for d in catalogue.descriptions
+    ):
         notes.append("these dumps lack roots and reduce ops, so a mismatch in those is not seen")
     if not catalogue.descriptions:
         gaps.loose_ends["recorded no call; set TORCH_FR_BUFFER_SIZE to turn the recorder on"] = list(run.records)

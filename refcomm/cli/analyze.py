@@ -24,7 +24,10 @@ _NOTES_SHOWN = 3
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "path", type=Path, metavar="PATH", help="a run's folder, the folder above it for the newest run, or a folder of PyTorch dumps"
+        "path",
+        type=Path,
+        metavar="PATH",
+        help="a run's folder, the folder above it for the newest run, or a folder of PyTorch dumps",
     )
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
 

@@ -18,6 +18,7 @@ from refcomm.buffers.adopt import adopt
 from refcomm.config import seconds
 from refcomm.process_group import Group
 from refcomm.torch._arguments import is_async, one, plain, reduction_of, root_of, several
+from refcomm.torch._inner_loop import repeat_all_reduce
 from refcomm.torch._sparse import all_reduce_sparse
 from refcomm.torch._work import TorchWork
 from refcomm.work import Work
@@ -54,7 +55,7 @@ class TorchGroup(_Base):  # type: ignore[misc]
         elif factor is not None:
             refcomm.all_reduce(scaled := tensor.detach() * factor, how, self._on)
             tensor.detach().copy_(scaled)
-        else:
+        elif is_async(opts) or not repeat_all_reduce(self._group, tensor, how):
             return self._work([refcomm.all_reduce(tensor, how, self._on, is_async(opts))], [tensor])
         return self._work([], [tensor])
 
@@ -97,7 +98,9 @@ class TorchGroup(_Base):  # type: ignore[misc]
         pairs = list(zip(several(outputs), several(inputs), strict=True))
         return self._work([refcomm.all_gather_single(*pair, self._on, is_async(opts)) for pair in pairs], outputs)
 
-    def gather(self, output_tensors: Any, input_tensors: Any, opts: Any = None, *, root: int | None = None) -> TorchWork:
+    def gather(
+        self, output_tensors: Any, input_tensors: Any, opts: Any = None, *, root: int | None = None
+    ) -> TorchWork:
         outputs = several(output_tensors)
         call = refcomm.gather(one(input_tensors), outputs or None, None, self._on, is_async(opts), root_of(opts, root))
         return self._work([call], outputs)

@@ -3,6 +3,7 @@
 import os
 import pickle
 import time
+from contextlib import nullcontext
 from datetime import timedelta
 
 import pytest
@@ -96,6 +97,11 @@ def a_loop_sees_each_new_tensor(rank, size):
         dist.all_reduce(view := data.view(dtype).fill_(step), Op.MAX if step % 7 == 6 else Op.SUM)
         assert view.tolist() == [step * (1 if step % 7 == 6 else size)] * length
     assert len(refcomm.dump_trace()["entries"]) == 24
+    for step in range(5):
+        data = torch.ones(9 if step == 3 and rank == 1 else 8)
+        with pytest.raises(refcomm.CollectiveMismatchError, match="calls.py") if step == 3 else nullcontext():
+            dist.all_reduce(data)
+        assert data.unique().tolist() == [1 if step == 3 else size]
 
 
 def messages_and_objects(rank, size):

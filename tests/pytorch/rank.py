@@ -1,5 +1,6 @@
 """One rank of the job that runs all cases, since importing PyTorch takes longer than any of them."""
 
+import faulthandler
 import json
 import sys
 import traceback
@@ -16,6 +17,7 @@ outcomes = {}
 for case in [*calls.CASES, *training.CASES]:
     if case.__name__ not in sys.argv[1:]:
         continue
+    faulthandler.dump_traceback_later(60, exit=True)
     dist.init_process_group("refcomm", init_method="mpi://")
     rank = dist.get_rank()
     try:

@@ -21,11 +21,18 @@ def cases_in(module):
 @pytest.mark.parametrize(("module", "ranks"), [("calls.py", 3), ("training.py", 4)])
 def test_cases(module, ranks, tmp_path):
     names = cases_in(module)
-    job = jobs.run(ranks, ["-m", "tests.pytorch.rank", *names], tmp_path, limit=240, GLOO_SOCKET_IFNAME="lo")
+    job = jobs.run(ranks, ["-m", "tests.pytorch.rank", *names], tmp_path, GLOO_SOCKET_IFNAME="lo")
     outcomes = [json.loads(path.read_text()) for path in tmp_path.glob("outcomes.*.json")]
     failures = {name: text for own in outcomes for name, text in own.items() if text != "passed"}
     assert not failures, "\n".join(f"{name}: {text}" for name, text in failures.items())
     assert outcomes == [dict.fromkeys(names, "passed")] * ranks, job.output
+
+
+def test_the_shortcut_of_an_inner_loop(tmp_path):
+    """It is taken only where each rank has a processor."""
+    job = jobs.run(2, ["-m", "tests.pytorch.rank", "a_loop_sees_each_new_tensor"], tmp_path)
+    outcomes = [json.loads(path.read_text()) for path in tmp_path.glob("outcomes.*.json")]
+    assert outcomes == [{"a_loop_sees_each_new_tensor": "passed"}] * 2, job.output
 
 
 def test_the_example_learns(tmp_path):

@@ -55,7 +55,11 @@ def ddp_with_unused_and_sparse_parameters(rank, size):
 
 
 def ddp_with_hooks(rank, size):
-    for hook, tolerance in ((default_hooks.allreduce_hook, 1e-6), (default_hooks.fp16_compress_hook, 1e-3), (None, 1e-3)):
+    for hook, tolerance in (
+        (default_hooks.allreduce_hook, 1e-6),
+        (default_hooks.fp16_compress_hook, 1e-3),
+        (None, 1e-3),
+    ):
         model = small_buckets(network())
         if hook:
             model.register_comm_hook(None, hook)
