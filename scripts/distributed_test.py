@@ -36,7 +36,7 @@ SKIPS = {skip.exit_code: skip.message for skip in TEST_SKIPS.values()}
 
 # Tests that PyTorch does not skip by itself, and why they do not apply.
 EXCLUDED = {
-    r"test_monitored_barrier_(failure_order|gloo|wait_all)": "tests gloo's monitored barrier, which takes no other backend",
+    r"test_monitored_barrier_(failure_order|gloo|wait_all)": "tests gloo's own monitored barrier",
     r"test_barrier_timeout": "expects the wording of gloo's error",
 }
 

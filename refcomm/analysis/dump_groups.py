@@ -86,8 +86,19 @@ def _renumber(group: DumpGroup, tables: dict[int, Table]) -> None:
                 borrowing = True
                 rows["collective_seq"] = seqs - borrowed.cumsum()
         group.rows[rank] = rows
-    if borrowing and any(tables[rank].wrapped for rank in group.rows):
+    own = [tables[rank] for rank in group.rows]
+    if any(table.wrapped for table in own) and (borrowing or (own[0].single_counter and _out_of_step(group))):
         group.flaw = "messages and collectives share one counter in these dumps, and the oldest entries are gone"
+
+
+def _out_of_step(group: DumpGroup) -> bool:
+    """Whether a call differs from one that has completed under its number, as after an overwritten message."""
+    columns = [(rows["collective_seq"], rows["fingerprint"], rows["failed"]) for rows in group.rows.values()]
+    seqs, prints, states = map(np.concatenate, zip(*columns, strict=True))
+    done = states == COMPLETED
+    numbers, first = np.unique(seqs[done], return_index=True)
+    compared = np.isin(seqs, numbers)
+    return bool((prints[compared] != prints[done][first][np.searchsorted(numbers, seqs[compared])]).any())
 
 
 def _merge_batches(rows: Rows) -> Rows:

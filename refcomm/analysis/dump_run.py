@@ -33,6 +33,8 @@ def to_run(dumps: Dumps) -> Run:
     counted = not any(table.wrapped for table in tables.values())
     # Libraries of one job agree by construction, and refcomm's messages are always MPI's.
     prints = np.array([agreement.fingerprint(d.spec | {"backend": None}) for d in catalogue.descriptions], np.int64)
+    for table in tables.values():
+        table.rows["fingerprint"] = prints[table.rows["spec"]]
 
     groups = find_groups(tables, run.world_size)
     names = [group.name for group in groups]
@@ -42,7 +44,7 @@ def to_run(dumps: Dumps) -> Run:
             _set_aside(run, gaps, group)
             continue
         for rank, rows in group.rows.items():
-            rows["pg_id"], rows["fingerprint"] = pg_id, prints[rows["spec"]]
+            rows["pg_id"] = pg_id
             if _backend(catalogue, rows) != "gloo":
                 close_earlier(rows)
             _pair_messages(run.records[rank], gaps, catalogue, group, rows, counted)

@@ -22,7 +22,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 def plain(tensor: Tensor) -> Tensor:
     """The result of a functional collective is a wrapper with no memory of its own."""
     if type(tensor) not in _PLAIN and type(tensor).__name__ == "AsyncCollectiveTensor":
-        return tensor.wait()  # type: ignore[attr-defined,no-any-return]
+        return tensor.wait()
     return tensor
 
 

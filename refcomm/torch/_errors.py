@@ -7,35 +7,35 @@ import torch.distributed as dist
 from refcomm import errors
 
 
-class DistError(errors.DistError, dist.DistError):
+class DistError(errors.DistError, dist.DistError):  # type: ignore[misc]
     pass
 
 
-class DistBackendError(errors.DistBackendError, dist.DistBackendError):
+class DistBackendError(errors.DistBackendError, dist.DistBackendError):  # type: ignore[misc]
     pass
 
 
-class DistTimeoutError(errors.DistTimeoutError, dist.DistError):
+class DistTimeoutError(errors.DistTimeoutError, dist.DistError):  # type: ignore[misc]
     pass
 
 
-class CollectiveMismatchError(errors.CollectiveMismatchError, dist.DistError):
+class CollectiveMismatchError(errors.CollectiveMismatchError, dist.DistError):  # type: ignore[misc]
     pass
 
 
-class PeerExitedError(errors.PeerExitedError, dist.DistError):
+class PeerExitedError(errors.PeerExitedError, dist.DistError):  # type: ignore[misc]
     pass
 
 
-class DeadlockError(errors.DeadlockError, dist.DistError):
+class DeadlockError(errors.DeadlockError, dist.DistError):  # type: ignore[misc]
     pass
 
 
-class MonitoredBarrierError(errors.MonitoredBarrierError, dist.DistError):
+class MonitoredBarrierError(errors.MonitoredBarrierError, dist.DistError):  # type: ignore[misc]
     pass
 
 
-class DistStoreError(errors.DistError, dist.DistStoreError):
+class DistStoreError(errors.DistError, dist.DistStoreError):  # type: ignore[misc]
     pass
 
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -28,14 +28,8 @@ NAME = "refcomm"
 
 Tensors = Sequence[Tensor]
 
-if TYPE_CHECKING:
-    # PyTorch declares each method as overloads, which one Python method cannot be checked against.
-    _Base: Any = object
-else:
-    _Base = dist.ProcessGroup
 
-
-class TorchGroup(_Base):  # type: ignore[misc]
+class TorchGroup(dist.ProcessGroup):  # type: ignore[misc]
     """Roots and peers are ranks in the group."""
 
     def __init__(self, group: Group, store: dist.Store) -> None:

@@ -39,7 +39,7 @@ def register() -> None:
     decorators = (contextlib.__file__, warnings.__file__, typing_extensions.__file__)
     sites.look_through(os.path.dirname(torch.__file__) + os.sep, *decorators)
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
-    dist.register_rendezvous_handler("mpi", _rendezvous)  # type: ignore[no-untyped-call]
+    dist.register_rendezvous_handler("mpi", _rendezvous)
     distributed_c10d._new_process_group_helper = _preparing(distributed_c10d._new_process_group_helper)
 
 

@@ -24,7 +24,7 @@ _QUESTION = 0
 _LONGEST_NAP = 0.02
 
 
-class MpiStore(dist.Store):
+class MpiStore(dist.Store):  # type: ignore[misc]
     """It serves until every rank has left the run, so the first rank may finish before the others."""
 
     def __init__(self, group: Group) -> None:

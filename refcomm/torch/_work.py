@@ -20,7 +20,7 @@ import torch.distributed as dist
 from refcomm.work import Work
 
 
-class TorchWork(dist.Work):
+class TorchWork(dist.Work):  # type: ignore[misc]
     """Any number of calls as one. With none, it stands for a call that has completed."""
 
     def __init__(self, calls: Sequence[Work], outputs: Sequence[torch.Tensor]) -> None:
@@ -78,7 +78,7 @@ class TorchWork(dist.Work):
         # DDP's built-in float16 hook takes nothing but a typed future, and only a completed one can be typed.
         in_backward = torch._C._current_graph_task_id() != -1
         if from_python or not (in_backward and in_background) or any(t.dtype == torch.half for t in self.outputs):
-            return torch.jit.fork(self.result)  # type: ignore[no-untyped-call]
+            return torch.jit.fork(self.result)
         # DDP waits at the end of the backward pass, in a callback that it queues after this one.
         torch.autograd.Variable._execution_engine.queue_callback(self.wait)
         # C++ would take the exception of a future made in Python for its value. A chained one really fails.
@@ -106,7 +106,7 @@ def _in_ddp_hook(frame: FrameType | None) -> bool:
     return False
 
 
-class _Future(torch.futures.Future[Any]):
+class _Future(torch.futures.Future):  # type: ignore[misc]
     def __init__(self, work: TorchWork, chained: bool = False) -> None:
         super().__init__()
         self._work = work

@@ -99,7 +99,7 @@ def test_versions_and_wrapped_rings(analyze, version, ring):
 
 @pytest.mark.parametrize(
     ("version", "ring", "expected"),
-    [("2.10", 3, ("missing", [3])), ("1.5", 2000, ("missing", [3])), ("1.5", 3, ("unknown", []))],
+    [("2.10", 3, ("missing", [3])), ("1.5", 2000, ("missing", [3])), ("1.5", 6, ("unknown", []))],
 )
 def test_uneven_messages_do_not_shift_collectives(analyze, version, ring, expected):
     ranks = job(version=version, ring=ring)
@@ -113,7 +113,18 @@ def test_uneven_messages_do_not_shift_collectives(analyze, version, ring, expect
     assert verdicts(analyze(ranks)) == [expected]
 
 
-@pytest.mark.parametrize(("field", "odd"), [("op", {"op": "broadcast"}), ("dtype", {"dtype": "Half"}), ("shape", {"sizes": (9,)})])  # fmt: skip
+def test_a_shared_counter_whose_messages_are_overwritten_proves_no_mismatch(analyze):
+    ranks = job(version="1.5", ring=4)
+    ranks[0].message("send", 1), ranks[1].message("recv", 0)
+    for length in range(1, 9):
+        for recorder in ranks:
+            recorder.collective(sizes=(length,))
+    assert verdicts(analyze(ranks)) == [("unknown", [])]
+
+
+@pytest.mark.parametrize(
+    ("field", "odd"), [("op", {"op": "broadcast"}), ("dtype", {"dtype": "Half"}), ("shape", {"sizes": (9,)})]
+)
 @pytest.mark.parametrize("state", ["completed", "timed out"])
 def test_mismatches(analyze, field, odd, state):
     ranks = job()
