@@ -11,7 +11,7 @@ from refcomm.analysis import agreement
 from refcomm.analysis.dump_groups import DumpGroup, Rows, close_earlier, find_groups, world_size
 from refcomm.ranks import name_ranks
 from refcomm.records import layout
-from refcomm.records.dump_entries import COMPLETED, TIMED_OUT, Catalogue
+from refcomm.records.dump_entries import COMPLETED, OPEN, TIMED_OUT, Catalogue
 from refcomm.records.dump_folder import Dumps
 from refcomm.records.model import Call, Gaps, Group, Record, Run
 
@@ -50,6 +50,7 @@ def to_run(dumps: Dumps) -> Run:
             _pair_messages(run.records[rank], gaps, catalogue, group, rows, counted)
             parts[rank].append(rows)
         _weigh_laggards(run, gaps, catalogue, group)
+        _close_last(group)
         for rank in run.records.keys() & group.ranks:
             timeout = float(group.rows[rank]["waited"].max(initial=0)) / 1e9 if rank in group.rows else 0.0
             run.records[rank].groups[group.name] = Group(
@@ -141,6 +142,21 @@ def _weigh_laggards(run: Run, gaps: Gaps, catalogue: Catalogue, group: DumpGroup
             )
     if behind := [rank for rank, count in group.counts.items() if count < max(group.counts.values())]:
         gaps.loose_ends[f"made fewer collectives on group {group.name} than others, yet nobody waits there"] = behind
+
+
+def _close_last(group: DumpGroup) -> None:
+    """PyTorch notes a call's end a moment after the program goes on, and the program may dump in that moment."""
+    if len(group.counts) < len(group.ranks) or len(counts := set(group.counts.values())) != 1:
+        return
+    last = counts.pop()
+    calls = [
+        rows[index]
+        for rows in group.rows.values()
+        for index in np.flatnonzero((rows["collective_seq"] == last) & (rows["kind"] == layout.COLLECTIVE))
+    ]
+    if {int(call["failed"]) for call in calls} == {OPEN, COMPLETED}:
+        for call in calls:
+            call["failed"] = COMPLETED
 
 
 def _call(catalogue: Catalogue, names: list[str], row: np.void) -> Call:

@@ -179,6 +179,7 @@ def the_store_is_shared(rank, size):
     assert sorted(turn for turn, _ in views) == list(range(1, size + 1)) and len({w for _, w in views}) == 1
     assert store.multi_get(["all", "turn"]) == [b"x" * size, b"%d" % size] and not store.check(["none"])
     assert store.num_keys() == size + 3
+    dist.barrier()
     with pytest.raises(dist.DistStoreError, match="none"):
         store.wait(["none"], timedelta(milliseconds=10))
     dist.all_reduce(data := torch.ones(1), group=dist.new_group(backend="gloo"))

@@ -82,6 +82,11 @@ def test_gloo_retires_a_call_that_timed_out(analyze, tmp_path):
     assert verdicts(analyze()) == [("missing", [2])]
 
 
+def test_a_last_call_that_is_about_to_be_retired(analyze, tmp_path):
+    edited("healthy_p2p", tmp_path, lambda rank, entries: entries[-1].update(retired=rank != 1))
+    assert verdicts(analyze()) == []
+
+
 def test_a_member_that_never_used_its_gloo_subgroup_is_not_known(analyze, tmp_path):
     edited("subgroup_hang", tmp_path, lambda rank, entries: rank == 3 and entries.pop())
     # Rank 3 is absent from the world's barrier for certain. Rank 2 is stuck, and must not be blamed.
@@ -119,7 +124,8 @@ def test_a_shared_counter_whose_messages_are_overwritten_proves_no_mismatch(anal
     for length in range(1, 9):
         for recorder in ranks:
             recorder.collective(sizes=(length,))
-    assert verdicts(analyze(ranks)) == [("unknown", [])]
+    document = analyze(ranks)
+    assert verdicts(document) == [] and "group 0 is left out" in document["notes"][-1]
 
 
 @pytest.mark.parametrize(
