@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import marshal
 import math
+import operator
 import re
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cache
 from operator import itemgetter
@@ -61,16 +62,49 @@ class Catalogue:
         self.sites: list[Json] = [{}]
         self._described: dict[bytes, int] = {}
         self._placed: dict[Hashable, int] = {}
+        # Most ranks make the calls that the one before made, and comparing is faster than looking up.
+        self._last: dict[str, tuple[list[Any], list[int]]] = {}
 
     def describe(self, rows: list[tuple[Any, ...]]) -> list[int]:
-        keys = list(map(marshal.dumps, rows))
-        for key, row in dict(zip(keys, rows, strict=True)).items():
-            if key not in self._described:
-                self.descriptions.append(_description(*row))
-                self._described[key] = len(self.descriptions) - 1
-        return list(map(self._described.__getitem__, keys))
+        return self._numbers("specs", rows, self._describe)
 
-    def place(self, frames: Any) -> int:
+    def place(self, stacks: list[Any]) -> list[int]:
+        return self._numbers("sites", stacks, self._place)
+
+    def absorb(self, other: Catalogue, tables: Iterable[Table]) -> None:
+        """Take in another catalogue, and point its tables at this one."""
+        specs = [
+            _intern(self._described, self.descriptions, *item)
+            for item in zip(other._described, other.descriptions, strict=True)
+        ]
+        sites = [
+            0,
+            *(_intern(self._placed, self.sites, *item) for item in zip(other._placed, other.sites[1:], strict=True)),
+        ]
+        for table in tables:
+            table.rows["spec"], table.rows["site"] = (
+                np.take(specs, table.rows["spec"]),
+                np.take(sites, table.rows["site"]),
+            )
+
+    def forget_last(self) -> None:
+        self._last.clear()
+
+    def _numbers(self, column: str, values: list[Any], number: Callable[[Any], int]) -> list[int]:
+        earlier, numbers = self._last.get(column, ([], []))
+        same = list(map(operator.eq, values, earlier))
+        numbers = [*numbers[: len(same)], *map(number, values[len(same) :])]
+        for index in np.flatnonzero(np.logical_not(same)).tolist():
+            numbers[index] = number(values[index])
+        self._last[column] = values, numbers
+        return numbers
+
+    def _describe(self, row: tuple[Any, ...]) -> int:
+        key = marshal.dumps(row)
+        known = self._described.get(key)
+        return _intern(self._described, self.descriptions, key, _description(*row)) if known is None else known
+
+    def _place(self, frames: Any) -> int:
         """The innermost frame outside PyTorch."""
         if not frames:
             return 0
@@ -85,6 +119,13 @@ class Catalogue:
             self.sites.append({"filename": _text(key[0]), "line": int(key[1]), "name": name and _text(name)})
             self._placed[key] = len(self.sites) - 1
         return self._placed[key]
+
+
+def _intern(numbers: dict[Any, int], items: list[Any], key: Hashable, item: object) -> int:
+    if key not in numbers:
+        numbers[key] = len(items)
+        items.append(item)
+    return numbers[key]
 
 
 @dataclass
@@ -142,7 +183,7 @@ def _tabulate(dump: Json, catalogue: Catalogue) -> Table:
     rows["created"] = column("time_created_ns", 0)
     rows["waited"] = np.array(column("timeout_ms", 0), np.int64) * 1_000_000
     rows["spec"] = catalogue.describe(describing(_DESCRIBING + _DETAILS * ("root" in first)))
-    rows["site"] = list(map(catalogue.place, column("frames")))
+    rows["site"] = catalogue.place(column("frames"))
 
     if "process_group" in first:
         named = list(map(tuple, column("process_group")))
@@ -152,7 +193,7 @@ def _tabulate(dump: Json, catalogue: Catalogue) -> Table:
     rows["pg_id"] = list(map(index.__getitem__, named))
     groups = [(_text(name), _text(desc) or "undefined") for name, desc in index]
 
-    completed = np.array(list(map("completed".__eq__, map(str.lower, column("state", "")))), bool)
+    completed = np.array([state == "completed" for state in column("state")], bool)
     retired = np.array(column("retired", False), bool)
     specs, spec_of_row = np.unique(rows["spec"], return_inverse=True)
     descriptions = [catalogue.descriptions[spec] for spec in specs]

@@ -19,6 +19,7 @@ from refcomm.ranks import MAX_WORLD_SIZE
 from refcomm.records.model import Json
 
 MAX_BYTES = 256 << 20
+TOO_LARGE = f"larger than the limit of {MAX_BYTES >> 20} MiB"
 
 _NAMED_AS_A_DUMP = re.compile(r"(trace|rank|dump).*\d|\d.*(trace|rank|dump)", re.IGNORECASE)
 _ENDINGS = re.compile(r"(\.(json|pkl|pickle|gz))+$", re.IGNORECASE)
@@ -32,10 +33,6 @@ _PICKLE_STARTS = (b"\x80", b"(d", b"}")
 
 class NotADump(Exception):
     """The file is something else, or is damaged."""
-
-
-class TooLarge(NotADump):
-    pass
 
 
 def is_named_as_a_dump(path: Path) -> bool:
@@ -64,7 +61,7 @@ def parse(path: Path) -> Json:
     """A pickle or JSON, plain or gzipped."""
     try:
         if path.stat().st_size > MAX_BYTES:
-            raise TooLarge(f"larger than the limit of {MAX_BYTES >> 20} MiB")
+            raise NotADump(TOO_LARGE)
         with path.open("rb") as file:
             zipped = file.read(2) == b"\x1f\x8b"
             file.seek(0)
@@ -76,7 +73,7 @@ def parse(path: Path) -> Json:
     except (EOFError, OSError, zlib.error) as error:
         raise NotADump(getattr(error, "strerror", None) or str(error)) from error
     if len(data) > MAX_BYTES:
-        raise TooLarge(f"larger than the limit of {MAX_BYTES >> 20} MiB when unpacked")
+        raise NotADump(f"{TOO_LARGE} when unpacked")
     dump = _unpickled(data) if data.startswith(_PICKLE_STARTS) else _from_json(data)
     if not isinstance(dump, dict) or "version" not in dump or not {"entries", "pg_config", "pg_status"} & dump.keys():
         raise NotADump("not a flight-recorder dump, which has a version and entries")

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import gc
+import multiprocessing
+import os
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from refcomm.records.dump_entries import Catalogue, Table, tabulate
-from refcomm.records.dump_files import NotADump, TooLarge, is_named_as_a_dump, parse, ranks_of
+from refcomm.records.dump_files import MAX_BYTES, TOO_LARGE, NotADump, is_named_as_a_dump, parse, ranks_of
 from refcomm.records.folder import UnreadableRun, children, skip_notes
 
 _MAX_FILES = 200_000
+_BATCH, _MAX_WORKERS, _WORTH_WORKERS = 16, 4, 8 << 20
+
+# For each file its table, or why it has none.
+Batch = tuple[Catalogue, dict[Path, Table | str]]
 
 
 @dataclass
@@ -68,21 +75,59 @@ def _read_files(
 ) -> dict[Path, Table]:
     if len(paths) > _MAX_FILES:
         raise UnreadableRun(f"{paths[0].parent}: more than the limit of {_MAX_FILES} files")
-    read = {}
+    sizes = [_size(path) for path in paths]
+    for path, size in zip(paths, sizes, strict=True):
+        if size > MAX_BYTES and is_named_as_a_dump(path):
+            raise UnreadableRun(f"{path}: {TOO_LARGE}")
+    read, done = {}, 0
+    for own, outcomes in _read_batches(paths, sum(size for size in sizes if size <= MAX_BYTES)):
+        tables = {path: outcome for path, outcome in outcomes.items() if isinstance(outcome, Table)}
+        catalogue.absorb(own, tables.values())
+        read |= tables
+        for path, outcome in outcomes.items():
+            if isinstance(outcome, str):
+                skipped[outcome].append(path.name)
+        if progress:
+            progress(done := done + len(outcomes), len(paths))
+    return read
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
+
+
+def _read_batches(paths: list[Path], size: int) -> Iterator[Batch]:
+    """Most of the time goes into unpickling, which only more processes can speed up."""
+    batches = [paths[start : start + _BATCH] for start in range(0, len(paths), _BATCH)]
+    processors = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+    workers = min(processors, _MAX_WORKERS, len(batches))
+    if workers < 2 or size < _WORTH_WORKERS:
+        yield from map(_read_batch, batches)
+        return
+    try:
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+            yield from pool.map(_read_batch, batches)
+    except BrokenProcessPool:
+        raise UnreadableRun(f"{paths[0].parent}: a process that read the dumps was killed; is memory short?") from None
+
+
+def _read_batch(paths: list[Path]) -> Batch:
+    catalogue = Catalogue()
+    outcomes: dict[Path, Table | str] = {}
     # A dump is a great many containers and no cycle. Collecting would take longer than reading.
     collecting = gc.isenabled()
     gc.disable()
     try:
-        for done, path in enumerate(paths, 1):
+        for path in paths:
             try:
-                read[path] = tabulate(parse(path), catalogue)
+                outcomes[path] = tabulate(parse(path), catalogue)
             except NotADump as error:
-                if isinstance(error, TooLarge) and is_named_as_a_dump(path):
-                    raise UnreadableRun(f"{path}: {error}") from None
-                skipped[str(error)].append(path.name)
-            if progress:
-                progress(done, len(paths))
+                outcomes[path] = str(error)
     finally:
+        catalogue.forget_last()
         if collecting:
             gc.enable()
-    return read
+    return catalogue, outcomes

@@ -205,6 +205,17 @@ def test_ranks_without_a_dump(analyze, kept, expected):
     assert (document["world_size"], verdicts(document)) == (4, [expected])
 
 
+def test_a_job_large_enough_for_several_processes(analyze):
+    ranks = job(size=40, warm=0)
+    for recorder in ranks:
+        for step in range(1000):
+            odd = (recorder.rank, step) == (37, 500)
+            recorder.collective(sizes=(1 + step % 9 + odd,), line=7 if odd else 10 + recorder.rank)
+    (finding,) = analyze(ranks)["findings"]
+    assert (finding["culprits"], finding["collective_seq_id"]) == ([37], 501)
+    assert (finding["where"]["37"], finding["where"]["2"]) == ("train.py:7", "train.py:12")
+
+
 def test_a_recorder_that_was_off(analyze):
     assert "TORCH_FR_BUFFER_SIZE" in analyze(job(warm=0))["findings"][0]["message"]
 
