@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import marshal
 import math
-import operator
 import re
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from operator import itemgetter
@@ -41,6 +40,11 @@ _FRAMEWORK = re.compile(r"(^|[/\\])(torch[/\\]|(contextlib|typing_extensions|war
 _DESCRIBING = ("profiling_name", "input_sizes", "output_sizes", "input_dtypes", "output_dtypes")
 # Only refcomm's dumps have these.
 _DETAILS = ("root", "reduce_op", "label", "peer", "tag")
+# What is read of an entry, and what stands in where it is lacking.
+_COLUMNS: Json = {
+    **dict.fromkeys((*_DESCRIBING, *_DETAILS, "collective_seq_id", "seq_id", "record_id", "call_id", "process_group")),
+    **dict.fromkeys(("p2p_seq_id", "op_id", "pg_id", "time_created_ns", "timeout_ms", "retired", "state", "frames"), 0),
+}
 _MAX_ARRAYS, _MAX_AXES = 100_000, 64
 
 
@@ -62,14 +66,6 @@ class Catalogue:
         self.sites: list[Json] = [{}]
         self._described: dict[bytes, int] = {}
         self._placed: dict[Hashable, int] = {}
-        # Most ranks make the calls that the one before made, and comparing is faster than looking up.
-        self._last: dict[str, tuple[list[Any], list[int]]] = {}
-
-    def describe(self, rows: list[tuple[Any, ...]]) -> list[int]:
-        return self._numbers("specs", rows, self._describe)
-
-    def place(self, stacks: list[Any]) -> list[int]:
-        return self._numbers("sites", stacks, self._place)
 
     def absorb(self, other: Catalogue, tables: Iterable[Table]) -> None:
         """Take in another catalogue, and point its tables at this one."""
@@ -87,24 +83,12 @@ class Catalogue:
                 np.take(sites, table.rows["site"]),
             )
 
-    def forget_last(self) -> None:
-        self._last.clear()
-
-    def _numbers(self, column: str, values: list[Any], number: Callable[[Any], int]) -> list[int]:
-        earlier, numbers = self._last.get(column, ([], []))
-        same = list(map(operator.eq, values, earlier))
-        numbers = [*numbers[: len(same)], *map(number, values[len(same) :])]
-        for index in np.flatnonzero(np.logical_not(same)).tolist():
-            numbers[index] = number(values[index])
-        self._last[column] = values, numbers
-        return numbers
-
-    def _describe(self, row: tuple[Any, ...]) -> int:
+    def describe(self, row: tuple[Any, ...]) -> int:
         key = marshal.dumps(row)
         known = self._described.get(key)
         return _intern(self._described, self.descriptions, key, _description(*row)) if known is None else known
 
-    def _place(self, frames: Any) -> int:
+    def place(self, frames: Any) -> int:
         """The innermost frame outside PyTorch."""
         if not frames:
             return 0
@@ -162,39 +146,39 @@ def _tabulate(dump: Json, catalogue: Catalogue) -> Table:
         entries = sorted([*entries, *dump[OTHER_ENTRIES]], key=itemgetter("call_id"))
     first = entries[0] if entries else {}
 
-    def column(key: str, default: object = None) -> list[Any]:
-        try:
-            return list(map(itemgetter(key), entries))
-        except KeyError:
-            return [entry.get(key, default) for entry in entries]
+    # One pass for all columns, since a dump is larger than the processor's cache.
+    keys = [key for key in _COLUMNS if key in first]
+    try:
+        values: list[Any] = list(map(itemgetter(*keys, *keys[:1]), entries)) if keys else []
+    except KeyError:
+        values = [[entry.get(key, _COLUMNS[key]) for key in keys] for entry in entries]
+    columns = dict(zip(keys, zip(*values, strict=True), strict=False))
 
-    def describing(keys: tuple[str, ...]) -> list[tuple[Any, ...]]:
-        try:
-            return list(map(itemgetter(*keys), entries))
-        except KeyError:
-            return list(zip(*map(column, keys), strict=True))
+    def column(key: str) -> Sequence[Any]:
+        return columns.get(key) or [_COLUMNS[key]] * len(entries)
 
     single_counter = "seq_id" in first and "collective_seq_id" not in first
     rows = np.zeros(len(entries), layout.ENTRY)
-    rows["collective_seq"] = list(map(itemgetter("seq_id" if single_counter else "collective_seq_id"), entries))
+    rows["collective_seq"] = columns["seq_id" if single_counter else "collective_seq_id"] if entries else 0
     ids = column("call_id" if exported else "record_id") if "record_id" in first else range(len(entries))
     rows["serial"] = np.array(ids, np.int64) + 1
-    rows["p2p_seq"], rows["op_id"] = column("p2p_seq_id", 0), column("op_id", 0)
-    rows["created"] = column("time_created_ns", 0)
-    rows["waited"] = np.array(column("timeout_ms", 0), np.int64) * 1_000_000
-    rows["spec"] = catalogue.describe(describing(_DESCRIBING + _DETAILS * ("root" in first)))
-    rows["site"] = catalogue.place(column("frames"))
+    rows["p2p_seq"], rows["op_id"] = column("p2p_seq_id"), column("op_id")
+    rows["created"] = column("time_created_ns")
+    rows["waited"] = np.array(column("timeout_ms"), np.int64) * 1_000_000
+    describing = map(column, _DESCRIBING + _DETAILS * ("root" in first))
+    rows["spec"] = list(map(catalogue.describe, zip(*describing, strict=True)))
+    rows["site"] = list(map(catalogue.place, column("frames")))
 
     if "process_group" in first:
         named = list(map(tuple, column("process_group")))
     else:
-        named = [(f"?{pg_id}", "") if pg_id else ("0", "default_pg") for pg_id in map(int, column("pg_id", 0))]
+        named = [(f"?{pg_id}", "") if pg_id else ("0", "default_pg") for pg_id in map(int, column("pg_id"))]
     index = {group: number for number, group in enumerate(dict.fromkeys(named))}
     rows["pg_id"] = list(map(index.__getitem__, named))
     groups = [(_text(name), _text(desc) or "undefined") for name, desc in index]
 
     completed = np.array([state == "completed" for state in column("state")], bool)
-    retired = np.array(column("retired", False), bool)
+    retired = np.array(column("retired"), bool)
     specs, spec_of_row = np.unique(rows["spec"], return_inverse=True)
     descriptions = [catalogue.descriptions[spec] for spec in specs]
     rows["kind"] = np.array([description.kind for description in descriptions], np.uint8)[spec_of_row]

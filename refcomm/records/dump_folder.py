@@ -127,7 +127,6 @@ def _read_batch(paths: list[Path]) -> Batch:
             except NotADump as error:
                 outcomes[path] = str(error)
     finally:
-        catalogue.forget_last()
         if collecting:
             gc.enable()
     return catalogue, outcomes
