@@ -196,7 +196,7 @@ def groups_and_refcomms_own_calls(rank, size):
         assert entry["frames"][0]["filename"] == __file__
         dist.destroy_process_group(pair)
     two = dist.new_group([1, 2])
-    if rank > 0:
+    if rank in (1, 2):
         assert dist.get_process_group_ranks(dist.new_subgroups(1, two)[0]) == [rank]
     refcomm.monitored_barrier(dist.group.WORLD)
     with pytest.raises(ValueError, match="alone"):
