@@ -215,7 +215,9 @@ def _choose_modes(run: Run) -> None:
 def _add_notes(run: Run, gaps: Gaps, catalogue: Catalogue) -> None:
     lacking = [rank for rank in range(run.world_size) if rank not in run.records]
     backends = {description.spec["backend"] for description in catalogue.descriptions}
-    notes = [f"no dump of {name_ranks(lacking)}"] if lacking else []
+    notes = run.notes
+    if lacking:
+        notes.insert(0, f"no dump of {name_ranks(lacking)}")
     if gaps.unlisted:
         names = ", ".join(gaps.unlisted[:8]) + ", ..." * (len(gaps.unlisted) > 8)
         notes.append(f"the members of group {names} are not on record; ranks that never used one are not counted in it")
@@ -227,4 +229,3 @@ def _add_notes(run: Run, gaps: Gaps, catalogue: Catalogue) -> None:
         notes.append("these dumps lack roots and reduce ops, so a mismatch in those is not seen")
     if not catalogue.descriptions:
         gaps.loose_ends["recorded no call; set TORCH_FR_BUFFER_SIZE to turn the recorder on"] = list(run.records)
-    run.notes = notes + run.notes

@@ -125,7 +125,7 @@ def test_a_shared_counter_whose_messages_are_overwritten_proves_no_mismatch(anal
         for recorder in ranks:
             recorder.collective(sizes=(length,))
     document = analyze(ranks)
-    assert verdicts(document) == [] and "group 0 is left out" in document["notes"][-1]
+    assert verdicts(document) == [] and "group 0 is left out" in document["notes"][0]
 
 
 @pytest.mark.parametrize(
