@@ -79,7 +79,8 @@ def _read_files(
     for path, size in zip(paths, sizes, strict=True):
         if size > MAX_BYTES and is_named_as_a_dump(path):
             raise UnreadableRun(f"{path}: {TOO_LARGE}")
-    read, done = {}, 0
+    read: dict[Path, Table] = {}
+    done = 0
     for own, outcomes in _read_batches(paths, sum(size for size in sizes if size <= MAX_BYTES)):
         tables = {path: outcome for path, outcome in outcomes.items() if isinstance(outcome, Table)}
         catalogue.absorb(own, tables.values())
