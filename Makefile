@@ -10,7 +10,7 @@ SIDE_BY_SIDE := -n 4 --ignore tests/test_spmd.py
 UCC := $(CURDIR)/.venv-ucc
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 
-.PHONY: demo test test-ucc test-gpu lint bench bench-ucc campaign clean
+.PHONY: demo test test-ucc test-gpu test-torch lint bench bench-ucc bench-torch campaign clean
 
 demo: $(VENV)/.base
 	$(PY) examples/demo.py
@@ -35,6 +35,9 @@ test-gpu:
 	$(PY) -m pytest -q tests/gpu/on_hardware.py $(PYTEST_ARGS)
 	PYTHONPATH=$(CURDIR) $(MPIEXEC) -n 2 $(PY) scripts/benchmark_gpu.py
 
+test-torch: $(VENV)/.test
+	$(MPIEXEC) -n 4 $(PY) scripts/distributed_test.py
+
 lint: $(VENV)/.test
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
@@ -47,6 +50,10 @@ bench-ucc: export REFCOMM_BACKEND = ucc
 bench-ucc: PY = $(UCC)/bin/python
 bench-ucc: $(UCC)/.test
 	$(MPIEXEC) -n 2 --bind-to core $(PY) scripts/benchmark.py
+
+bench-torch: $(VENV)/.test
+	GLOO_SOCKET_IFNAME=lo $(MPIEXEC) -n 2 $(PY) scripts/benchmark_torch.py
+	$(PY) scripts/benchmark_dumps.py
 
 campaign: $(VENV)/.test
 	$(PY) scripts/fault_campaign.py $(CAMPAIGN_ARGS)

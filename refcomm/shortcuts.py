@@ -75,7 +75,7 @@ def _learn(
         plan = group.plan(op, inputs, outputs, label, reduce_op, root, splits)
         direct = plan.bind(send) if plan.bind else None
         # Called through `repeat` and a public function.
-        group.shortcuts[key] = _build(group, op, plan, direct, _getframe(3)) if direct else _decline
+        group.shortcuts[key] = build(group, op, plan, direct, _getframe(3)) if direct else _decline
         return False
 
     # A call whose label or shape never comes again should not pay for a shortcut.
@@ -91,7 +91,7 @@ def _awaiting(request: Request, *buffers: object) -> Steps:
     yield request
 
 
-def _build(group: Group, op: Op, plan: Plan, direct: Direct, caller: FrameType) -> Shortcut:
+def build(group: Group, op: Op, plan: Plan, direct: Direct, caller: FrameType) -> Shortcut:
     tracker, ledger, watchdog, writer = group.tracker, group.ledger, group.watchdog, group.tracker.writer
     with group.lock:
         ticket = tracker.prepare(ledger, plan, caller)

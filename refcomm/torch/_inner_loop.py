@@ -45,7 +45,7 @@ def repeat_all_reduce(group: Group, tensor: torch.Tensor, op: ReduceOp) -> bool:
             return False
         if len(group.shortcuts) >= _KEPT:
             group.shortcuts.clear()
-        shortcut = group.shortcuts[plan, site] = shortcuts._build(group, ops.ALL_REDUCE, plan, direct, _getframe(2))
+        shortcut = group.shortcuts[plan, site] = shortcuts.build(group, ops.ALL_REDUCE, plan, direct, _getframe(2))
     try:
         return bool(shortcut(array, array))
     except BaseException:
