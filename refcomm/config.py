@@ -13,6 +13,8 @@ from pathlib import Path
 Timeout = timedelta | float
 
 MAX_BUFFER_SIZE = 1_000_000
+# Ten years stands in for infinity, which JSON and integer clocks cannot hold.
+NO_TIMEOUT = 3.2e8
 _BACKENDS = ("mpi", "ucc")
 _DEVICES = ("cpu", "cuda")
 _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
@@ -30,6 +32,8 @@ class Settings:
     topology: str = "auto"
     gpu_transfer: str = "auto"
     ucc_library: str | None = None
+    # Under `refcomm run`, where no call can be handed an error, so a verdict ends the job.
+    intercepted: bool = False
 
 
 def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
@@ -83,8 +87,7 @@ def seconds(timeout: object, name: str = "timeout", *, allow_zero: bool = False)
         raise TypeError(f"{name}: expected a timedelta or a number of seconds, got {timeout!r}")
     if math.isnan(value) or value < 0 or (value == 0 and not allow_zero):
         raise ValueError(f"{name}: expected a positive duration, got {timeout!r}")
-    # Ten years stands in for infinity, which JSON and integer clocks cannot hold.
-    return min(value, 3.2e8)
+    return min(value, NO_TIMEOUT)
 
 
 def backends_by_device(backend: object, name: str = "backend") -> dict[str, str]:

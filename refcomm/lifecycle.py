@@ -9,7 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from refcomm.analysis import wording
 from refcomm.errors import DistError
@@ -21,15 +21,35 @@ from refcomm.records.model import Json, place
 from refcomm.work import verdict_behind
 
 if TYPE_CHECKING:
-    from refcomm.runtime import Runtime
+    from refcomm.monitor.tracker import Tracker
+    from refcomm.monitor.watchdog import Watchdog
 
 _MAX_TRACEBACK = 20_000
+
+
+class Runtime(Protocol):
+    """A rank's part in a run: of refcomm's own API, or of a program under `refcomm run`."""
+
+    rank: int
+    hosts: list[str]
+    tracker: Tracker
+    watchdog: Watchdog
+
+    def finish(self, by: str, drain: bool) -> None: ...
+
+    def release(self) -> None: ...
+
+    def wait_until_closed(self) -> None: ...
+
+    def left_too_early(self) -> bool: ...
+
+    def disown(self) -> None: ...
 
 
 class Lifecycle:
     """Does nothing until `watch_process` is called, which is once MPI has started."""
 
-    def __init__(self) -> None:
+    def __init__(self, at_exit: Callable[[Callable[[], None]], object] = atexit.register) -> None:
         # The latest run, and earlier ones that some peer has not left yet.
         self._runtimes: list[Runtime] = []
         self._mpi: Any = None
@@ -39,7 +59,7 @@ class Lifecycle:
         self._is_child = False
         self._child_status: object = None
         # Registered on import, so that it runs after the program's own exit handlers, which may still communicate.
-        atexit.register(self._at_exit)
+        at_exit(self._at_exit)
 
     def watch_process(self) -> None:
         if self._mpi is not None:

@@ -231,16 +231,20 @@ class Runtime:
         else:
             keep_for_ever(self._ucc)
         self.groups.clear()
-        writer = self.tracker.writer
-        if writer.is_remote():
-            writer.flush()
-        writer.close()
-        folder = self.settings.directory / self.tracker.identity["run_id"]
-        if clean and not self.settings.keep_records:
-            for path in (record_path(folder, self.rank), log_path(folder, self.rank)):
-                with contextlib.suppress(OSError):
-                    path.unlink()
-            # The last rank to get here finds both empty.
+        close_record(self.tracker, self.settings, clean)
+
+
+def close_record(tracker: Tracker, settings: Settings, clean: bool) -> None:
+    writer = tracker.writer
+    if writer.is_remote():
+        writer.flush()
+    writer.close()
+    folder = settings.directory / tracker.identity["run_id"]
+    if clean and not settings.keep_records:
+        for path in (record_path(folder, tracker.rank), log_path(folder, tracker.rank)):
             with contextlib.suppress(OSError):
-                os.rmdir(folder)
-                os.rmdir(folder.parent)
+                path.unlink()
+        # The last rank to get here finds both empty.
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)
+            os.rmdir(folder.parent)

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import hashlib
 import math
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from refcomm.analysis import wording
+from refcomm.analysis import transfers, wording
 from refcomm.analysis.finding import Finding
 from refcomm.ranks import name_ranks
 from refcomm.records.model import Json, place
@@ -34,7 +35,10 @@ def balance(spec: Json, rank: int) -> int:
     """For an uneven all_to_all, a number that sums to zero over the group if all pairs agree."""
     sent = sum(digest(rank, peer, count) for peer, count in enumerate(spec.get("sends", ())))
     expected = sum(digest(peer, rank, count) for peer, count in enumerate(spec.get("expects", ())))
-    return (sent - expected) % MODULUS
+    sent += sum(digest(rank, peer, dtype, size) for peer, dtype, _, size in spec.get("to", ()))
+    expected += sum(digest(peer, rank, dtype, size) for peer, dtype, _, size in spec.get("from", ()))
+    # A rank whose own two buffers differ upsets the balance alone.
+    return (sent - expected + (digest(rank) if "other_buffer" in spec else 0)) % MODULUS
 
 
 @dataclass
@@ -51,8 +55,11 @@ def compare(sides: Mapping[int, Side], members: Sequence[int], group: str, about
     if len(specs) < 2:
         return None
     uneven = any("splits" in spec or "sends" in spec for spec in specs.values())
+    is_mpi4py = any(transfers.is_typed(spec) for spec in specs.values())
     for field in _FIELDS:
-        if field == "splits" and any("sends" in spec for spec in specs.values()):
+        if is_mpi4py and field in ("dtype", "splits", "shape"):
+            culprits, lines = _compare_typed(specs, sides, field, members)
+        elif field == "splits" and any("sends" in spec for spec in specs.values()):
             culprits, lines = _compare_pairs(specs, sides, members)
         elif field == ("shape" if uneven else "splits"):
             continue
@@ -62,12 +69,32 @@ def compare(sides: Mapping[int, Side], members: Sequence[int], group: str, about
             op = Counter(spec["op"] for spec in specs.values()).most_common(1)[0][0]
             name = "backend" if field == "group_backend" else field
             blame = f"; {name_ranks(culprits)} {'differs' if len(culprits) == 1 else 'differ'}" if culprits else ""
-            head = f"mismatch in {name} at {'collective' if field == 'op' else op} #{seq} on {about}{blame}."
+            what = "count" if is_mpi4py and field in ("splits", "shape") else name
+            head = f"mismatch in {what} at {'collective' if field == 'op' else op} #{seq} on {about}{blame}."
             shown = [*culprits[:64], *[rank for rank in specs if rank not in set(culprits[:64])][:8]]
             where = {str(rank): place(sides[rank].site) for rank in shown}
             message = "\n".join([head, *lines])
             return Finding("mismatch", culprits, message, [], group, seq, op, where, name, proof="mismatch")
     return None
+
+
+def _compare_typed(
+    specs: dict[int, Json], sides: Mapping[int, Side], field: str, members: Sequence[int]
+) -> tuple[list[int], list[str]]:
+    value_of: Callable[[Json], object] = transfers.compared_type if field == "dtype" else lambda spec: spec.get("bytes")
+    even = {rank: spec for rank, spec in specs.items() if value_of(spec) is not None}
+    if even and field != "splits" and (found := _compare_values(even, sides, value_of, field, members))[1]:
+        return found
+    counted = {rank: spec for rank, spec in specs.items() if "splits" in spec}
+    if field == "splits" and (even or counted):
+        return _compare_values(counted, sides, operator.itemgetter("splits"), field, members) if counted else ([], [])
+    pairs = transfers.disputes(specs, members, field)
+    lines = [
+        f"  rank {source} sends {sent} to rank {target} at {place(sides[source].site)}, "
+        f"which expects {expected} at {place(sides[target].site)}"
+        for source, target, sent, expected in pairs[:_PAIRS_SHOWN]
+    ]
+    return _blame_pairs([pair[:2] for pair in pairs], lines, members)
 
 
 def _value_of(field: str, size: int) -> Callable[[Json], object]:
@@ -132,9 +159,13 @@ def _compare_pairs(
         f"which expects {expected} at {place(sides[target].site)}"
         for source, target, sent, expected in pairs[:_PAIRS_SHOWN]
     ]
+    return _blame_pairs([pair[:2] for pair in pairs], lines, members)
+
+
+def _blame_pairs(pairs: list[tuple[int, int]], lines: list[str], members: Sequence[int]) -> tuple[list[int], list[str]]:
     if len(pairs) > _PAIRS_SHOWN:
         lines.append(f"  and {len(pairs) - _PAIRS_SHOWN} more pairs")
-    involved = {rank for pair in pairs for rank in pair[:2]}
-    common = involved.intersection(*(pair[:2] for pair in pairs))
+    involved = {rank for pair in pairs for rank in pair}
+    common = involved.intersection(*pairs)
     culprits = common if len(common) == 1 else involved
     return sorted(culprits) if len(culprits) < len(members) else [], lines

@@ -79,6 +79,9 @@ def find_unreceived(run: Run) -> list[Finding]:
             receiver = run.records.get(target)
             if receiver is None or receiver.ending.get("how") != "finished" or receiver.state.get("broken"):
                 continue
+            # In an mpi4py program a C library may have taken them, so the receiver looks before it leaves.
+            if receiver.identity.get("intercepted") and not receiver.state.get("unreceived"):
+                continue
             for tag in tags:
                 count = tag != layout.OTHER_TAGS and unreceived(run, group, source, target, tag)
                 if not count or count < 0:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from refcomm.analysis import wording
 from refcomm.analysis.finding import KINDS, Finding
 from refcomm.analysis.graph import Node, WaitGraph, reach
-from refcomm.analysis.waits import Wait, has_entered, known
+from refcomm.analysis.waits import Wait, has_entered, is_intercepted, known
 from refcomm.ranks import name_ranks, unfold
 from refcomm.records import layout, processes
 from refcomm.records.model import ALIVE, KILLED, Record, Run, place
@@ -36,6 +36,8 @@ def explain(graph: WaitGraph, roots: Iterable[Wait]) -> list[Finding]:
     findings += [_absence(graph, kind, awaited) for kind, awaited in far_ends.items()]
     if cycle := graph.on_cycles(nodes):
         findings.append(_deadlock(graph, cycle))
+    if unseen := [wait for wait in waits if wait.unseen and not wait.mismatch]:
+        findings.append(_unseen(graph, unseen))
     if not findings and waits:
         findings.append(_transport(graph, next((wait for wait in waits if wait.met), waits[0])))
     return sorted(findings, key=lambda finding: KINDS.index(finding.kind))
@@ -106,6 +108,8 @@ def _victims(graph: WaitGraph, causes: Iterable[Node], culprits: Iterable[int]) 
 
 def _waiting_text(wait: Wait, rank: int, beside: Wait | None) -> str:
     call = wait.calls[rank]
+    if "unseen" in call.spec:
+        return f"inside {call.op} at {place(call.site)}"
     what = wording.spec_text(call.spec, call.op) if call.kind == layout.COLLECTIVE else wording.call_name(call)
     if wait is not beside and call.kind == layout.COLLECTIVE:
         what += f" #{call.collective_seq} on group {call.group}"
@@ -113,6 +117,17 @@ def _waiting_text(wait: Wait, rank: int, beside: Wait | None) -> str:
     if wait is not beside and call.kind == layout.COLLECTIVE and wait.awaited:
         behind = f", for {name_ranks(wait.awaited)}"
     return f"{'waiting in' if call.blocks else 'started'} {what} at {place(call.site)}{behind}"
+
+
+def _callers(graph: WaitGraph, ranks: list[int]) -> dict[int, str]:
+    """The program's own line, where a rank waits inside a library or for a request that it made elsewhere."""
+    texts = {}
+    for rank in ranks:
+        for wait in graph.blocked.get(rank, [])[:1]:
+            frames, site = wording.program_frames(graph.run.records[rank]), wait.calls[rank].site
+            if frames and site.get("thread_name") == "MainThread" and place(frames[0]) != place(site):
+                texts[rank] = f"the program is at {wording.frame_text(frames[0])}"
+    return texts
 
 
 def _finding(
@@ -130,7 +145,8 @@ def _finding(
     where |= {str(rank): place(victims[rank].calls[rank].site) for rank in list(victims)[:_PLACES_LISTED]}
     call = wait.call
     seq = call.collective_seq if call.kind == layout.COLLECTIVE else None
-    message = "\n".join(lines + wording.folded_lines(texts))
+    callers = _callers(graph, [*culprits, *victims]) if is_intercepted(graph.run) else {}
+    message = "\n".join(lines + wording.folded_lines(texts) + wording.folded_lines(callers))
     return Finding(kind, culprits, message, sorted(victims), call.group, seq, call.op, where)
 
 
@@ -152,8 +168,11 @@ def _absence(graph: WaitGraph, kind: str, awaited: dict[int, Wait]) -> Finding:
         *wording.folded_lines({rank: _absent_text(run, rank, awaited[rank]) for rank in culprits}, run.records),
     ]
     first = run.records.get(culprits[0])
-    if kind == "missing" and first and len(first.state.get("stack") or ()) > 1:
-        lines += [f"  stack of rank {first.rank}, innermost first:", *wording.stack_lines(first.state["stack"])]
+    if kind == "missing" and first and first.identity.get("intercepted"):
+        lines.append(f"  rank {first.rank} is computing, or inside MPI that refcomm cannot see, such as a C library's")
+        lines += _stack_of(first)
+    elif kind == "missing" and first and len(first.state.get("stack") or ()) > 1:
+        lines += _stack_of(first)
     if wait.stray:
         lines.append(f"  {wait.stray}")
     finding = _finding(graph, kind, culprits, wait, lines, culprits)
@@ -173,6 +192,29 @@ def _absence(graph: WaitGraph, kind: str, awaited: dict[int, Wait]) -> Finding:
     elif doubt := _doubt(run, kind, culprits, age):
         finding.kind, finding.culprits = "unknown", []
         finding.message = f"the cause is not certain: {doubt}.\n  {finding.message}"
+    return finding
+
+
+def _stack_of(record: Record) -> list[str]:
+    stack = record.state.get("stack")
+    return [f"  stack of rank {record.rank}, innermost first:", *wording.stack_lines(stack)] if stack else []
+
+
+def _unseen(graph: WaitGraph, waits: list[Wait]) -> Finding:
+    run, wait = graph.run, waits[0]
+    inside = sorted({rank for other in waits for rank in other.calls})
+    head = (
+        f"the cause is not certain: for {wording.duration(_age(run, wait))}, {name_ranks(inside)} "
+        f"{'has' if len(inside) == 1 else 'have'} been in MPI that refcomm cannot see ({wait.call.op} {wait.unseen})."
+    )
+    finding = _finding(graph, "unknown", [], wait, [head, *_stack_of(run.records[inside[0]])], waits)
+    rest = set(range(run.world_size)).difference(finding.waiting)
+    texts = {
+        rank: _waiting_text(graph.blocked[rank][0], rank, None) if rank in graph.blocked else rank_state(run, rank)
+        for rank in sorted(rest)[:_PLACES_LISTED]
+    }
+    finding.message = "\n".join([finding.message, *wording.folded_lines(texts)])
+    finding.group = finding.collective_seq_id = None
     return finding
 
 

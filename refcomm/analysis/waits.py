@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
 
-from refcomm.analysis import agreement, wording
+from refcomm.analysis import agreement, transfers, wording
 from refcomm.analysis.finding import Finding
+from refcomm.ranks import unfold
 from refcomm.records import layout
 from refcomm.records.model import ALIVE, KILLED, Call, Group, Record, Run, place
 
@@ -27,6 +29,8 @@ class Wait:
     mismatch: Finding | None = None
     # A message between the same two ranks that would match but for its tag.
     stray: str | None = None
+    # Why the records cannot say whom it waits for, if they cannot.
+    unseen: str | None = None
 
     @property
     def call(self) -> Call:
@@ -57,7 +61,8 @@ def find_waits(run: Run, min_age: float) -> list[Wait]:
                 continue
             if call.kind != layout.COLLECTIVE:
                 if call.mode != layout.UNWATCHED:
-                    messages.append(_message_wait(run, record, group, call, ahead))
+                    wait = _message_wait(run, record, group, call, ahead)
+                    messages.append(_sending_half(run, record, wait) or wait)
             # Unwatched collectives in a queue share the fate of the first.
             elif call.mode != layout.UNWATCHED or call.group not in queued:
                 queued.add(call.group)
@@ -67,6 +72,17 @@ def find_waits(run: Run, min_age: float) -> list[Wait]:
     for wait in (*collectives.values(), *messages):
         wait.lost = [rank for rank in wait.awaited if _is_lost(run.records.get(rank), wait)]
     return [*collectives.values(), *messages]
+
+
+def is_intercepted(run: Run) -> bool:
+    """Whether the run is that of an mpi4py program, whose ranks may also use MPI in ways that are not on record."""
+    return any(record.identity.get("intercepted") for record in islice(run.records.values(), 1))
+
+
+def is_uncertain(run: Run, group: Group) -> bool:
+    """Whether a rank has lost count of the group's collectives."""
+    records = filter(None, map(run.records.get, group.ranks)) if is_intercepted(run) else ()
+    return any(group.name in record.state.get("uncertain", ()) for record in records)
 
 
 def has_entered(record: Record, group: str, seq: int) -> bool:
@@ -80,12 +96,19 @@ def known(run: Run, rank: int) -> Record | None:
 
 
 def compare_collective(run: Run, group: Group, seq: int) -> Finding | None:
-    sides = {}
+    if is_uncertain(run, group):
+        return None
+    sides, met_in = {}, set()
     for rank in group.ranks:
         record = run.records.get(rank)
         call = record and record.find_collective(group.name, seq)
         if call:
             sides[rank] = agreement.Side(call.spec, call.site)
+            if call.state == "completed" and transfers.synchronises(call.spec):
+                met_in.add(call.op)
+    if met_in and any(side.spec.get("op") not in met_in for side in sides.values()):
+        # That call cannot have ended without the others, so they made it through MPI that is not on record.
+        return None
     about = wording.group_text(group.name, group.desc, len(group.ranks))
     return agreement.compare(sides, group.ranks, group.name, about, seq)
 
@@ -96,6 +119,8 @@ def unreceived(run: Run, group: str, source: int, target: int, tag: int) -> int 
     if sender is None or receiver is None:
         return None
     out, back = sender.channels.get((group, target), {}), receiver.channels.get((group, source), {})
+    if tag == layout.ANY_TAG:
+        return sum(max(0, sent - back.get(kept, (0, 0))[1]) for kept, (sent, _) in out.items())
     if all(tag in tags or layout.OTHER_TAGS not in tags for tags in (out, back)):
         return out.get(tag, (0, 0))[0] - back.get(tag, (0, 0))[1]
     # The tag has no counter of its own, but if the totals are level then nothing is under way.
@@ -126,9 +151,25 @@ def _is_out_of_reach(run: Run, rank: int) -> bool:
     return record is None or record.presence != ALIVE
 
 
+def _raised_in(record: Record | None, group: str) -> bool:
+    """Whether a rank of an mpi4py program has ended on an error from one of the group's collectives."""
+    if record is None or not record.identity.get("intercepted") or record.ending.get("how") != "raised":
+        return False
+    return any(
+        (call.state, call.group, call.kind) == ("failed", group, layout.COLLECTIVE) for call in record.calls[-1:]
+    )
+
+
 def _fill_collective(run: Run, wait: Wait) -> None:
     name, seq = wait.group.name, wait.call.collective_seq
     others = [rank for rank in wait.group.ranks if rank not in wait.calls]
+    if raised := [rank for rank in others if _raised_in(run.records.get(rank), name)]:
+        wait.mismatch = compare_collective(run, wait.group, seq)
+        wait.awaited = raised
+        return
+    if is_uncertain(run, wait.group):
+        wait.met, wait.unseen = True, "cannot be matched with the other ranks' calls, since one of them raised an error"
+        return
     records = {rank: known(run, rank) for rank in others}
     absent = [rank for rank, record in records.items() if record and not has_entered(record, name, seq)]
     if absent:
@@ -137,6 +178,7 @@ def _fill_collective(run: Run, wait: Wait) -> None:
         return
     wait.met = True
     wait.mismatch = compare_collective(run, wait.group, seq)
+    wait.unseen = wait.call.spec.get("unseen")
     for rank, record in records.items():
         inside = record is None or any(
             call.is_open and call.group == name and call.kind == layout.COLLECTIVE and call.collective_seq <= seq
@@ -152,6 +194,11 @@ def _message_wait(run: Run, record: Record, group: Group, call: Call, ahead: int
     rank = record.rank
     wait = Wait(group, {rank: call}, any_of=call.peer == layout.ANY_SOURCE)
     peers = [peer for peer in group.ranks if peer != rank] if wait.any_of else [call.peer]
+    if wait.any_of and record.identity.get("intercepted"):
+        peers = list(unfold(call.spec["sources"])) if "sources" in call.spec else peers
+        # MPI lets a rank send to itself, from another thread or beforehand.
+        if not peers or _has_idle_thread(record) or unreceived(run, group.name, rank, rank, call.tag) != 0:
+            peers.append(rank)
     if call.kind == layout.SEND:
         partners = peers if _is_being_received(run, rank, call) else []
     elif call.state == "started":
@@ -161,9 +208,25 @@ def _message_wait(run: Run, record: Record, group: Group, call: Call, ahead: int
         partners = [peer for peer, count in under_way.items() if known(run, peer) and (count is None or count > ahead)]
     wait.met = bool(partners)
     wait.awaited = [peer for peer in partners if _is_out_of_reach(run, peer)] if partners else peers
-    if not partners and call.kind == layout.RECV:
+    if not partners and call.kind == layout.RECV and call.tag != layout.ANY_TAG:
         wait.stray = next(filter(None, (_stray(run, peer, rank, call) for peer in peers)), None)
     return wait
+
+
+def _has_idle_thread(record: Record) -> bool:
+    return bool(record.state.get("threads", 1) > sum(call.is_open and call.blocks for call in record.calls))
+
+
+def _sending_half(run: Run, record: Record, wait: Wait) -> Wait | None:
+    """If a Sendrecv has its message and still goes on, then what holds it up is its send, the entry before."""
+    receive = wait.call
+    if not wait.met or receive.kind != layout.RECV or "sendrecv" not in receive.op.lower():
+        return None
+    for call in record.calls:
+        if (call.id, call.kind, call.op) == (receive.id - 1, layout.SEND, receive.op) and call.is_open:
+            send = _message_wait(run, record, wait.group, replace(call, mode=receive.mode, waited=receive.waited), 0)
+            return None if send.met else send
+    return None
 
 
 def _is_being_received(run: Run, rank: int, send: Call) -> bool:
@@ -174,12 +237,17 @@ def _is_being_received(run: Run, rank: int, send: Call) -> bool:
     if receiver.state.get("unlisted"):
         return True
     received = receiver.channels.get((send.group, rank), {}).get(send.tag, (0, 0))[1]
-    return 0 < send.pairing <= received or any(
+    posted = sum(
         call.is_open
-        and (call.kind, call.group, call.tag) == (layout.RECV, send.group, send.tag)
+        and (call.kind, call.group) == (layout.RECV, send.group)
+        and call.tag in (send.tag, layout.ANY_TAG)
         and call.peer in (rank, layout.ANY_SOURCE)
         for call in receiver.calls
     )
+    if send.pairing and receiver.identity.get("intercepted"):
+        # There a receive is counted only when the program completes it, and earlier messages have first claim.
+        return send.pairing <= received + posted
+    return 0 < send.pairing <= received or posted > 0
 
 
 def _stray(run: Run, source: int, target: int, receive: Call) -> str | None:

@@ -54,10 +54,13 @@ def spec_text(spec: Json, default_op: str = "a call") -> str:
 
 def call_name(call: Call) -> str:
     """Which call, as in "all_reduce #41" or "recv from rank 2 (tag 0)"."""
+    if "unseen" in call.spec:
+        return call.op
     if call.kind == layout.COLLECTIVE:
         return f"{call.op} #{call.collective_seq}"
     peer = "any rank" if call.peer == layout.ANY_SOURCE else f"rank {call.peer}"
-    return f"{call.op} {'to' if call.kind == layout.SEND else 'from'} {peer} (tag {call.tag})"
+    tag = "any tag" if call.tag == layout.ANY_TAG else f"tag {call.tag}"
+    return f"{call.op} {'to' if call.kind == layout.SEND else 'from'} {peer} ({tag})"
 
 
 def group_text(name: str, desc: str, size: int) -> str:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from refcomm.backends.mailbox import Mailbox, Receipt
+    from refcomm.monitor.post import Post, Receipt
 
 _PATIENCE = 0.2
 
@@ -33,7 +33,7 @@ class _Attempt:
 
 
 class Election:
-    def __init__(self, mailbox: Mailbox, world_size: int) -> None:
+    def __init__(self, mailbox: Post, world_size: int) -> None:
         self._mailbox = mailbox
         self._world_size = world_size
         self._attempts: dict[int, _Attempt] = {}

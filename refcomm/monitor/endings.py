@@ -19,8 +19,8 @@ FOR_A_HANDLER = 1800.0
 JUST_CAUGHT, WENT_ON = "caught", "went on"
 
 
-def pending_end(view: View, timeout: float) -> tuple[str, float] | None:
-    """A reason to end the job, and for how many seconds it must hold first."""
+def pending_end(view: View, timeout: float, patient: bool = False) -> tuple[str, float] | None:
+    """A reason to end the job, and for how many seconds it must hold first. `patient` waits for a stopped rank."""
     run = view.run
     records = run.records
     staying = [rank for rank in range(run.world_size) if rank not in records or not records[rank].state.get("leaving")]
@@ -49,7 +49,7 @@ def pending_end(view: View, timeout: float) -> tuple[str, float] | None:
         if processes.RUNNING in states:
             return None
         reason = f"all other ranks have finished, and there is no answer from {name_ranks(holding)}"
-        grace = timeout if None in states else min(timeout, FOR_A_STOPPED_RANK)
+        grace = timeout if patient or None in states else min(timeout, FOR_A_STOPPED_RANK)
     else:
         return None
     # An exception that has nothing to do with an earlier error is not what those who went on are dealing with.

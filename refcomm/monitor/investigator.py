@@ -20,10 +20,11 @@ from refcomm.monitor.log import say
 from refcomm.monitor.survey import Survey, View
 from refcomm.monitor.tracker import Tracker
 from refcomm.ranks import unfold
+from refcomm.records import layout
 from refcomm.records.model import Json
 
 if TYPE_CHECKING:
-    from refcomm.backends.mailbox import Mailbox
+    from refcomm.monitor.post import Post
 
 # A rank is not called unresponsive before it has been mute for this long.
 _SILENCE = 1.2
@@ -44,7 +45,7 @@ class _Stall:
 class Investigator:
     """Times are seconds since the run's start."""
 
-    def __init__(self, mailbox: Mailbox, tracker: Tracker, settings: Settings) -> None:
+    def __init__(self, mailbox: Post, tracker: Tracker, settings: Settings) -> None:
         self._mailbox = mailbox
         self._tracker = tracker
         self._settings = settings
@@ -84,6 +85,10 @@ class Investigator:
                 self._mailbox.send(first, {"kind": "look"})
             return
         graph = verdicts.live_graph(view.run, self._settings.warn_after)
+        under_way = [wait.call for wait in graph.waits if wait.met and wait.call.kind == layout.COLLECTIVE]
+        asked, self.survey.wanted = self.survey.wanted, [(call.group, call.collective_seq) for call in under_way[:16]]
+        if self._settings.intercepted and not set(asked).issuperset(self.survey.wanted):
+            self.look(now)
         # Ranks that have only just fallen silent may be slow to answer, so give them time first.
         settled = all(seconds >= _SILENCE for seconds in view.silence.values())
         if not settled:
@@ -130,7 +135,16 @@ class Investigator:
             self.announce(failure)
             for rank in {*members[failure.group], *unfold(failure.culprits)}:
                 self._mailbox.send(rank, {"kind": "fail", "failure": asdict(failure)})
+        if failures and self._settings.intercepted:
+            for failure in failures:
+                self._tracker.break_group(failure)
+            self._end_job("the program's own MPI calls cannot be given this error")
         return bool(failures)
+
+    def _end_job(self, reason: str) -> None:
+        letter: Json = {"kind": "end", "reason": reason, "by": self._mailbox.rank}
+        for rank in range(self._world_size):
+            self._mailbox.send(rank, letter)
 
     def announce(self, failure: Failure) -> None:
         error = failure.to_error(in_barrier=failure.barrier_seq is not None)
@@ -191,7 +205,7 @@ class Investigator:
         self.say_once(f"state {max(asked)}", f"state on SIGUSR1:{body}")
 
     def _consider_ending(self, view: View, now: float) -> None:
-        pending = pending_end(view, self._settings.timeout)
+        pending = pending_end(view, self._settings.timeout, patient=self._settings.intercepted)
         if pending is None:
             self._ending = None
             return
@@ -200,9 +214,7 @@ class Investigator:
         since = self._ending[1] if self._ending else now
         self._ending = (reason, since)
         if now - since >= grace:
-            letter: Json = {"kind": "end", "reason": reason, "by": self._mailbox.rank}
-            for rank in range(self._world_size):
-                self._mailbox.send(rank, letter)
+            self._end_job(reason)
             return
         if now - since >= self._settings.warn_after:
             self.say_once(

@@ -61,6 +61,11 @@ class Ledger:
         words[row + word] = count = words[row + word] + 1
         return count if own else 0
 
+    def channel_row(self, peer: int, tag: int) -> int | None:
+        """Where a channel's counters are, if it has its own."""
+        row = self._channels.get((peer, tag))
+        return None if row == layout.SPARE_ROW else row
+
     def _new_row(self, peer: int, tag: int) -> int:
         if not self._writer.counters_left:
             self.incomplete = True

@@ -12,7 +12,7 @@ from refcomm.records.model import SILENT, Json, Record, Run
 from refcomm.records.reader import UnreadableRecord, read_file
 
 if TYPE_CHECKING:
-    from refcomm.backends.mailbox import Mailbox
+    from refcomm.monitor.post import Post
 
 _PATIENCE = 0.3
 _PATIENCE_FOR_EACH_RANK = 0.001
@@ -31,7 +31,7 @@ class View:
 
 
 class Survey:
-    def __init__(self, mailbox: Mailbox, world_size: int, folder: Path | None) -> None:
+    def __init__(self, mailbox: Post, world_size: int, folder: Path | None) -> None:
         self._mailbox = mailbox
         self._world_size = world_size
         self._folder = folder
@@ -39,6 +39,8 @@ class Survey:
         self._began: float | None = None
         self._asked: dict[int, float] = {}
         self._answers: dict[int, Record] = {}
+        # Stalled collectives, by group and number. A rank that has gone on past one is asked what it called there.
+        self.wanted: list[tuple[str, int]] = []
 
     @property
     def is_open(self) -> bool:
@@ -71,7 +73,7 @@ class Survey:
 
     def _ask(self, rank: int, now: float) -> None:
         self._asked[rank] = now
-        self._mailbox.send(rank, {"kind": "ask", "survey": self._number})
+        self._mailbox.send(rank, {"kind": "ask", "survey": self._number, "wanted": self.wanted})
 
 
 def view_from(answers: dict[int, Record], world_size: int, folder: Path | None, now: float) -> View:

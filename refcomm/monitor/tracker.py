@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import struct
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from time import monotonic_ns
 from types import FrameType
 from typing import Any
+
+import numpy as np
 
 from refcomm.analysis import agreement
 from refcomm.monitor.failure import Failure
@@ -152,7 +154,7 @@ class Tracker:
             ticket.words[ticket.base + layout.SPEC_WORD] = self.writer.add_text(text)
 
     def count_sent(self, ledger: Ledger, peer: int, tag: int) -> int:
-        return self._count(ledger, peer, tag, layout.SENT_WORD)
+        return self.count(ledger, peer, tag, layout.SENT_WORD)
 
     def count_received(self, ticket: Ticket, peer: int, tag: int, pairing: int) -> None:
         """Note which message a receive has matched."""
@@ -160,7 +162,7 @@ class Tracker:
             struct.pack_into("i", ticket.words, 8 * ticket.base + layout.PEER_BYTE, peer)
             ticket.words[ticket.base + layout.PAIRING_WORD] = pairing
             self.start(ticket)
-            self._count(ticket.ledger, peer, tag, layout.RECEIVED_WORD)
+            self.count(ticket.ledger, peer, tag, layout.RECEIVED_WORD)
 
     def watch(self, ticket: Ticket, mode: int, restart: bool = False) -> None:
         """Note how the program now waits for a call, if it is still open."""
@@ -257,8 +259,8 @@ class Tracker:
     def beat(self, now: int) -> None:
         self._words[layout.HEARTBEAT_WORD] = now
 
-    def read(self, whole: bool) -> Record:
-        """This rank's record as it is now: the whole ring, or only the open and the latest calls."""
+    def read(self, whole: bool, collectives: Iterable[Sequence[Any]] = ()) -> Record:
+        """This rank's record as it is now: the whole ring, or the open and the latest calls, and `collectives`."""
         with self.lock:
             self.beat(monotonic_ns())
             tickets = self.open_tickets() if whole else self.notable_tickets()
@@ -271,6 +273,7 @@ class Tracker:
                     self.first + (self.cursor - self.first - ENTRY_WORDS * n) % span
                     for n in range(1, _RECENT_CALLS + 1)
                 }
+                recent.update(self._find_collectives(collectives))
                 rows = [self._words[base : base + ENTRY_WORDS] for base in recent - self.open.keys()]
                 rows += map(self._row, tickets)
             record = Reader(lambda offset, size: memory[offset : offset + size]).record(b"".join(rows))
@@ -278,6 +281,15 @@ class Tracker:
             if len(tickets) < len(self.open) + len(self._spilled):
                 record.state["unlisted"] = True
             return record
+
+    def _find_collectives(self, wanted: Iterable[Sequence[Any]]) -> Iterator[int]:
+        """Where in the ring some collectives are, each given by its group and number."""
+        for name, seq in wanted:
+            if name in self.ledgers:
+                ring = np.frombuffer(self._words[self.first : self.end], layout.ENTRY)
+                same = (ring["pg_id"] == self.ledgers[name].pg_id) & (ring["collective_seq"] == seq)
+                slots = np.flatnonzero(same & (ring["kind"] == COLLECTIVE))
+                yield from (self.first + slots * ENTRY_WORDS).tolist()
 
     def _row(self, ticket: Ticket) -> memoryview:
         return ticket.words[ticket.base : ticket.base + ENTRY_WORDS]
@@ -300,7 +312,7 @@ class Tracker:
             if text.position < self.writer.text_floor:
                 text.position = self.writer.add_text(text.text)
 
-    def _count(self, ledger: Ledger, peer: int, tag: int, word: int) -> int:
+    def count(self, ledger: Ledger, peer: int, tag: int, word: int) -> int:
         was_whole = not ledger.incomplete
         count = ledger.count_message(peer, tag, word)
         if was_whole and ledger.incomplete:

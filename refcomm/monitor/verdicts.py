@@ -8,12 +8,12 @@ from pathlib import Path
 from refcomm.analysis import wording
 from refcomm.analysis.graph import WaitGraph, reach
 from refcomm.analysis.stalls import STALL_AGE, explain
-from refcomm.analysis.waits import Wait, has_entered, known
+from refcomm.analysis.waits import Wait, has_entered, is_intercepted, known
 from refcomm.monitor.failure import Failure, report
 from refcomm.ops import MONITORED_BARRIER
 from refcomm.ranks import fold, name_ranks
 from refcomm.records import layout
-from refcomm.records.model import Run
+from refcomm.records.model import Call, Record, Run
 
 CallKey = tuple[int, int]
 
@@ -41,7 +41,16 @@ def is_barrier(wait: Wait) -> bool:
 
 
 def has_expired(run: Run, wait: Wait) -> bool:
+    if wait.call.kind != layout.COLLECTIVE and wait.call.mode == layout.POLLED:
+        # A rank may poll while it works, for a message from a peer that is working too.
+        peers = [run.records.get(rank) for rank in wait.awaited]
+        if wait.met or not all(peer and (peer.has_exited or _is_waiting(peer)) for peer in peers):
+            return False
     return any(call.id in run.records[rank].state.get("expired", ()) for rank, call in wait.calls.items())
+
+
+def _is_waiting(record: Record) -> bool:
+    return any(call.is_open and call.mode != layout.UNWATCHED for call in record.calls)
 
 
 def confirmed(graph: WaitGraph, earlier: set[CallKey]) -> list[Wait]:
@@ -58,11 +67,25 @@ def confirmed(graph: WaitGraph, earlier: set[CallKey]) -> list[Wait]:
 def may_fail_early(graph: WaitGraph, wait: Wait) -> bool:
     if wait not in graph.hopeless or any(call.spec.get("wait_all_ranks") for call in wait.calls.values()):
         return False
+    if is_intercepted(graph.run) and not wait.mismatch:
+        return any(_is_pinned(graph, rank, call) for rank, call in wait.calls.items())
     if wait.call.kind == layout.COLLECTIVE or wait.call.blocks:
         return True
     # A program that polls a message may have other things to do, so it gets the whole timeout.
     ((rank, call),) = wait.calls.items()
     return graph.run.records[rank].age(call) >= wait.group.timeout
+
+
+def _is_pinned(graph: WaitGraph, rank: int, call: Call) -> bool:
+    """Whether a hopeless call keeps its rank from ever finishing, since failing it means ending the job.
+
+    It does not if it is one of several that will do, or if it is a background thread's, listening for more work.
+    """
+    if not call.blocks:
+        return call.kind == layout.COLLECTIVE and call.mode == layout.POLLED
+    if not graph.hopeless.issuperset(graph.blocked[rank]):
+        return False
+    return call.site.get("thread_name") == "MainThread" or graph.way_out(rank) is None
 
 
 def failures(graph: WaitGraph, proven: list[Wait], expired: list[Wait], folder: Path | None) -> list[Failure]:

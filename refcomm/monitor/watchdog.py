@@ -6,9 +6,9 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from refcomm.analysis.finding import Finding
 from refcomm.analysis.stalls import STALL_AGE
@@ -30,7 +30,7 @@ from refcomm.records import layout
 from refcomm.records.model import Json, Record
 
 if TYPE_CHECKING:
-    from refcomm.backends.mailbox import Mailbox
+    from refcomm.monitor.post import Post
 
 _IDLE_TICK, _BUSY_TICK = 0.05, 0.004
 _FLUSH_EVERY = 2.0
@@ -45,7 +45,7 @@ _POLLING_LASTS = 2.0
 class Watchdog:
     """Times are seconds since the run's start. Without THREAD_MULTIPLE, `tick` is called by whoever waits."""
 
-    def __init__(self, mailbox: Mailbox, tracker: Tracker, log: Log, settings: Settings, threaded: bool) -> None:
+    def __init__(self, mailbox: Post, tracker: Tracker, log: Log, settings: Settings, threaded: bool) -> None:
         self._mailbox = mailbox
         self._tracker = tracker
         self._log = log
@@ -66,6 +66,8 @@ class Watchdog:
         self._troubled: list[bool] = []
         self._hurry_until = 0.0
         self._next_tick = 0.0
+        # The number of calls made, and since when it has not changed.
+        self._quiet = (0, 0.0)
         self.threaded = threaded
         # The moment, on the monotonic clock, after which news from peers may be lying unread.
         self.fresh_until = 0
@@ -77,6 +79,9 @@ class Watchdog:
         # Set for a call that cannot be told of its failure, so that it is at least logged.
         self.log_stuck: Callable[[Ticket, Failure], None] = lambda ticket, failure: None
         self.on_closed: Callable[[bool], None] = lambda clean: None
+        self.on_tick: Callable[[float], None] = lambda now: None
+        # What counts as a thread beside the user's own, when the rank is asked whether it could still act.
+        self.other_ways_out: Callable[[], int] = lambda: 0
         self.closed = threading.Event()
 
     def start(self) -> None:
@@ -100,6 +105,10 @@ class Watchdog:
         self._left = self.now()
         if last_words:
             self._last_words = (*last_words, self._left)
+
+    @property
+    def has_last_words(self) -> bool:
+        return self._last_words is not None and not self.closed.is_set()
 
     def release(self) -> None:
         """Close as soon as every rank has said the same. Until then, go on answering."""
@@ -160,6 +169,7 @@ class Watchdog:
     def _tick(self) -> None:
         self._tracker.beat(time.monotonic_ns())
         now = self.now()
+        self.on_tick(now)
         self._look_at_self(now)
         for sender, letter in self._mailbox.collect():
             self._read(sender, letter, now)
@@ -185,8 +195,8 @@ class Watchdog:
         if kind == "look":
             self._investigator.look(now)
         elif kind == "ask":
-            answer = {"kind": "answer", "survey": letter["survey"], "record": self._own_record().to_json()}
-            self._mailbox.send(sender, answer)
+            record = self._own_record(letter["wanted"]).to_json()
+            self._mailbox.send(sender, {"kind": "answer", "survey": letter["survey"], "record": record})
             self._hurry_until = max(self._hurry_until, now + 0.02)
         elif kind == "answer":
             self._investigator.survey.take(sender, letter, now)
@@ -206,11 +216,11 @@ class Watchdog:
             return JUST_CAUGHT
         return WENT_ON if self.saw_broken_group else None
 
-    def _own_record(self) -> Record:
+    def _own_record(self, collectives: Iterable[Sequence[Any]] = ()) -> Record:
         self._tracker.note(stack=main_stack(), handling=self._is_handling())
         with self._tracker.lock:
-            record = self._tracker.read(whole=False)
-            record.state["threads"] = count_user_threads() + self.callbacks
+            record = self._tracker.read(False, collectives)
+            record.state["threads"] = count_user_threads() + self.callbacks + self.other_ways_out()
         record.state.pop("verdicts", None)
         record.state |= {"expired": self._expired, "said": list(self._investigator.said)}
         if self._last_words:
@@ -223,6 +233,8 @@ class Watchdog:
         """Ask for the job to be looked at whenever this rank's trouble changes, and ever more rarely if not."""
         warn_after = self._settings.warn_after
         oldest, watched, expired, overdue = 0.0, 0, [], []
+        if self._quiet[0] != self._tracker.calls:
+            self._quiet = (self._tracker.calls, now)
         with self._tracker.lock:
             for ticket in self._tracker.notable_tickets():
                 waited, past_deadline = self._timing(ticket, now)
@@ -264,12 +276,15 @@ class Watchdog:
         kind, mode = layout.kind_and_mode(words[base + layout.KIND_WORD])
         if mode == layout.POLLED and now - (ticket.polled - self._epoch) / 1e9 > _POLLING_LASTS:
             self._tracker.watch(ticket, mode := layout.UNWATCHED)
-        if kind != layout.COLLECTIVE and mode == layout.UNWATCHED:
+        if mode == layout.UNWATCHED and (kind != layout.COLLECTIVE or self._settings.intercepted):
             return 0.0, -math.inf
         age = now - (words[base + layout.CREATED_WORD] - self._epoch) / 1e9
         waited = (
             now - (words[base + layout.WAITED_WORD] - self._epoch) / 1e9 if words[base + layout.WAITED_WORD] else age
         )
+        if self._settings.intercepted:
+            # Only a wait times out. Polling is one only while the rank makes no other call.
+            return waited, (min(waited, now - self._quiet[1]) if mode == layout.POLLED else waited) - ticket.timeout
         if kind == layout.COLLECTIVE:
             # A queue that moves is no fault, however long it is. A barrier's own timeout is a promise, though.
             if hasattr(ticket, "turn") and ticket.timeout == ticket.ledger.timeout:
@@ -283,9 +298,16 @@ class Watchdog:
         self._hurry_until = max(self._hurry_until, now + 0.1 * (past_deadline < _VERDICT_PATIENCE))
         if ledger.failure is not None:
             since = self._broken_at.setdefault(ledger.name, now)
+            if self._settings.intercepted and now - since > _STUCK_AFTER:
+                # No investigator has ended the job.
+                self._investigator.announce(ledger.failure)
+                self._tracker.note(ending={"how": "aborted"})
+                abort_job(self._mailbox.abort, meanwhile=self._mailbox.collect)
             if started and now - since > _STUCK_AFTER and self.threaded and not self._tracker.state.get("stuck"):
                 self.log_stuck(ticket, ledger.failure)
                 self._tracker.note(stuck=True)
+            return
+        if self._settings.intercepted and ticket.mode == layout.POLLED:
             return
         is_barrier = ticket.signature.spec["op"] == MONITORED_BARRIER.name
         patience = (_BARRIER_PATIENCE if is_barrier else _VERDICT_PATIENCE) + self._tracker.identity["world_size"] / 250

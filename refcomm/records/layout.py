@@ -31,6 +31,7 @@ SENT_WORD, RECEIVED_WORD = 3, 4
 COLLECTIVES = -1
 OTHER_TAGS = -1
 ANY_SOURCE = -1
+ANY_TAG = -2
 
 COLLECTIVE, SEND, RECV = range(3)
 # How the program waits for a call: not at all, without a limit, with a timeout of its own, or by asking.

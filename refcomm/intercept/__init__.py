@@ -1,0 +1,1 @@
+"""Tracking of unchanged mpi4py programs, for `refcomm run`."""

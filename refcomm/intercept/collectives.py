@@ -1,0 +1,140 @@
+"""Tracks collectives: blocking, nonblocking and persistent, of buffers and of objects."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from sys import _getframe
+from threading import get_ident
+from typing import Any
+
+import mpi4py
+from mpi4py import MPI
+
+from refcomm.intercept import specs
+from refcomm.intercept.check import Check
+from refcomm.intercept.communicators import Communicator
+from refcomm.intercept.journal import PAGE
+from refcomm.intercept.patching import Method, original, patch
+from refcomm.intercept.pending import Pending, Posted
+from refcomm.intercept.recorder import Entry, Plan, Recorder
+from refcomm.intercept.specs import Collective
+from refcomm.records.layout import BLOCKED, COLLECTIVE, UNWATCHED
+
+# Given the call's result, its open entry and its communicator, and in charge of ending the entry.
+Sequel = Callable[[Any, Entry, Any], None]
+
+_CLASSES = (MPI.Comm, MPI.Intracomm, MPI.Topocomm)
+_REDUCE_ON_A_DUPLICATE = ("reduce", "allreduce", "scan", "exscan")
+_REFUSALS = (BufferError, LookupError, NotImplementedError, OverflowError, TypeError, ValueError)
+_BAD_ARGUMENTS = {
+    getattr(MPI, f"ERR_{name}")
+    for name in ("ARG", "BUFFER", "COMM", "COUNT", "DIMS", "GROUP", "OP", "RANK", "ROOT", "TAG", "TOPOLOGY", "TYPE")
+}
+
+
+def install(recorder: Recorder, pending: Pending, check: Check | None) -> None:
+    def post(request: Any, entry: Entry, comm: Any) -> None:
+        pending.add(request, Posted(entry))
+
+    def prepare(request: Any, entry: Entry, comm: Any) -> None:
+        # Ranks may start their persistent collectives in different orders, so each counts in a group of its own.
+        parent, family = entry.ledger, entry.signature.spec["op"].removesuffix("_init")
+        group = recorder.groups.open(f"{parent.name}.{entry.read('collective_seq')}", f"{family}_init", parent.ranks)
+        recorder.leave(entry)
+        spec = {"op": f"persistent {family}", "backend": "mpi"}
+
+        def start() -> Posted:
+            plan = recorder.plan(group, _getframe(1), None, lambda: spec)
+            return Posted(recorder.enter(plan, UNWATCHED, COLLECTIVE, -1, -1, 0))
+
+        pending.keep(request, start, lambda: recorder.groups.close(group))
+
+    for cls in _CLASSES:
+        for family, read in specs.BUFFER_READERS.items():
+            later, persistent = f"I{family.lower()}", f"{family}_init"
+            patch(cls, family, tracked, recorder, check, Collective(family, family, read))
+            patch(cls, later, tracked, recorder, check, Collective(family, later, read), post, UNWATCHED)
+            patch(cls, persistent, tracked, recorder, check, Collective(family, persistent, read), prepare, UNWATCHED)
+        for name, read in specs.OBJECT_READERS.items():
+            patch(cls, name, tracked, recorder, check, Collective(name, name, read))
+    # The two spellings are one MPI call, and match each other.
+    patch(MPI.Comm, "barrier", tracked, recorder, check, Collective("Barrier", "Barrier"))
+
+
+def meet_before_duplicating(comm: Any, group: Communicator) -> None:
+    """mpi4py is about to duplicate the communicator with the GIL held, which would silence the watchdog.
+
+    Duplicating waits for every rank anyway, so waiting for them here, without the GIL, adds no synchronisation.
+    """
+    original(MPI.Request, "Wait")(original(MPI.Comm, "Ibarrier")(comm))
+    group.has_context = True
+
+
+def tracked(
+    method: Method,
+    recorder: Recorder,
+    check: Check | None,
+    call: Collective,
+    sequel: Sequel | None = None,
+    mode: int = BLOCKED,
+) -> Method:
+    groups, enter, leave, read, name = recorder.groups.by_handle, recorder.enter, recorder.leave, call.read, call.name
+    duplicates = name in _REDUCE_ON_A_DUPLICATE and _reduces_on_a_duplicate()
+
+    def learn(group: Communicator, comm: Any, summary: specs.Summary) -> Plan:
+        return recorder.plan(group, _getframe(1), (name, summary), lambda: specs.describe(call, summary, group, comm))
+
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        group = groups.get(self.handle)
+        if group is None:
+            if mode == BLOCKED:
+                return recorder.unseen(name, method, (self, *args), kwargs)
+            return method(self, *args, **kwargs)
+        try:
+            summary = read(*args, **kwargs) if kwargs else read(*args)
+            frame = _getframe(1)
+            plan = group.plans.get((id(frame.f_code), frame.f_lasti, get_ident(), (name, summary)))
+        except (AttributeError, TypeError, ValueError):
+            # mpi4py will refuse these arguments, or else takes them in a form that says nothing here.
+            summary, plan = specs.no_data(), None
+        if plan is None:
+            plan = learn(group, self, summary)
+        recent = group.journal.recent
+        if len(recent) >= PAGE:
+            group.journal.turn_page()
+        recent.append(plan)
+        entry = enter(plan, mode, COLLECTIVE, -1, -1, plan.signature.balance)
+        try:
+            if check is not None:
+                check.vote(self, entry, mode == BLOCKED)
+            if duplicates and not group.has_context:
+                meet_before_duplicating(self, group)
+            result = method(self, *args, **kwargs) if kwargs else method(self, *args)
+        except BaseException as error:
+            _give_up(recorder, entry, error, pickles=name.islower())
+            raise
+        if sequel is None:
+            leave(entry)
+        else:
+            sequel(result, entry, self)
+        return result
+
+    return wrapper
+
+
+def _give_up(recorder: Recorder, entry: Entry, error: BaseException, pickles: bool) -> None:
+    """The program may catch the error and go on, so it matters whether the other ranks count this call."""
+    error_class = error.Get_error_class() if isinstance(error, MPI.Exception) else None
+    if error_class in _BAD_ARGUMENTS or (isinstance(error, _REFUSALS) and not pickles):
+        recorder.withdraw(entry)
+    else:
+        recorder.fail(entry)
+        # Pickling fails before the exchange, unpickling after it, and a signal's handler at any time.
+        if error_class is None:
+            recorder.groups.doubt(entry.plan.group)
+
+
+def _reduces_on_a_duplicate() -> bool:
+    setting = os.environ.get("MPI4PY_RC_FAST_REDUCE", mpi4py.rc.fast_reduce)
+    return str(setting).lower() not in ("0", "false", "no", "off", "n")

@@ -1,0 +1,144 @@
+"""Tracks the making and freeing of communicators, and gives each a name that its members arrive at alike."""
+
+from __future__ import annotations
+
+import functools
+from sys import _getframe
+from typing import Any
+
+from mpi4py import MPI
+
+from refcomm.intercept.check import Check
+from refcomm.intercept.collectives import meet_before_duplicating, tracked
+from refcomm.intercept.communicators import global_ranks
+from refcomm.intercept.patching import Method, patch
+from refcomm.intercept.pending import Pending, Posted
+from refcomm.intercept.recorder import Entry, Recorder
+from refcomm.intercept.specs import Collective
+from refcomm.monitor.sites import is_own
+from refcomm.records.layout import BLOCKED, COLLECTIVE, UNWATCHED
+
+_CONSTRUCTORS: dict[type, tuple[str, ...]] = {
+    MPI.Comm: ("Clone", "Dup", "Dup_with_info", "Create", "Split", "Split_type"),
+    MPI.Intracomm: ("Create_cart", "Create_graph", "Create_dist_graph", "Create_dist_graph_adjacent"),
+    MPI.Cartcomm: ("Sub",),
+    MPI.Intercomm: ("Merge",),
+}
+
+
+def install(recorder: Recorder, pending: Pending, check: Check | None) -> None:
+    groups = recorder.groups
+
+    def adopt(comm: Any, entry: Entry, parent: Any) -> None:
+        name, op = _child_name(entry), entry.signature.spec["op"]
+        size = len(entry.ledger.ranks)
+        recorder.leave(entry)
+        if comm and (members := groups.members(comm)):
+            # One call can make several communicators, which share no member.
+            name += f"r{min(members[0])}" if len(members[0]) < size else ""
+            groups.attach(comm, groups.open(name, op, *members))
+
+    def adopt_later(result: Any, entry: Entry, parent: Any) -> None:
+        comm, request = result
+        posted = Posted(entry)
+        # A program that also uses refcomm's own API has those calls tracked there.
+        if not is_own(_getframe(2).f_code.co_filename):
+            group = groups.open(_child_name(entry), "Idup", entry.ledger.ranks, entry.plan.group.peers)
+            groups.by_handle[comm.handle] = group
+            posted.then = lambda: groups.attach(comm, group) if comm else None
+        pending.add(request, posted)
+
+    for cls, names in _CONSTRUCTORS.items():
+        for name in names:
+            op = "Dup" if name in ("Clone", "Dup_with_info") else name
+            patch(cls, name, tracked, recorder, check, Collective(op, op), adopt)
+    for name in ("Idup", "Idup_with_info"):
+        patch(MPI.Comm, name, tracked, recorder, check, Collective("Idup", "Idup"), adopt_later, UNWATCHED)
+    patch(MPI.Intracomm, "Create_group", _among_members, recorder)
+    patch(MPI.Intracomm, "Create_intercomm", _between_groups, recorder, check)
+    for name in ("Free", "Disconnect"):
+        patch(MPI.Comm, name, _freeing, recorder)
+    for name in ("_commctx_intra", "_commctx_inter"):
+        if hasattr(MPI, name):
+            setattr(MPI, name, _private_duplicate(getattr(MPI, name), recorder, check))
+
+
+def _child_name(entry: Entry) -> str:
+    return f"{entry.ledger.name}.{entry.read('collective_seq')}"
+
+
+def _among_members(method: Method, recorder: Recorder) -> Method:
+    """Only the members call Create_group, so it is the new group's first call and none of the parent's."""
+    groups = recorder.groups
+
+    def wrapper(self: Any, group: Any, tag: Any = 0) -> Any:
+        parent = groups.by_handle.get(self.handle)
+        ranks = global_ranks(group) if parent and isinstance(group, MPI.Group) and group else None
+        if not parent or not ranks or recorder.tracker.rank not in ranks:
+            return recorder.unseen("Create_group", method, (self, group, tag), {})
+        made = groups.open(groups.name_by_members(parent.ledger.name, ranks, str(tag)), "Create_group", ranks)
+        plan = recorder.plan(made, _getframe(1), None, lambda: {"op": "Create_group", "backend": "mpi"})
+        made.journal.recent.append(plan)
+        entry = recorder.enter(plan, BLOCKED, COLLECTIVE, -1, -1, 0)
+        try:
+            comm = method(self, group, tag)
+        except BaseException:
+            recorder.fail(entry)
+            groups.close(made)
+            raise
+        recorder.leave(entry)
+        groups.attach(comm, made)
+        return comm
+
+    return wrapper
+
+
+def _between_groups(method: Method, recorder: Recorder, check: Check | None) -> Method:
+    groups = recorder.groups
+    make = tracked(method, recorder, check, Collective("Create_intercomm", "Create_intercomm"))
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        comm = make(*args, **kwargs)
+        # Whether or not this side's parent is tracked, since the other side's may be.
+        if comm and recorder.is_active and (members := groups.members(comm)):
+            sides = members[0], members[0].index(members[1][0]) or len(members[1])
+            groups.attach(comm, groups.open(groups.name_by_members(sides), "Create_intercomm", *members))
+        return comm
+
+    return wrapper
+
+
+def _freeing(method: Method, recorder: Recorder) -> Method:
+    def wrapper(self: Any) -> None:
+        handle = self.handle
+        group = recorder.groups.by_handle.get(handle)
+        if method.__name__ == "Free":
+            method(self)
+        else:
+            recorder.unseen(method.__name__, method, (self,), {})
+        # MPI may put off its own notice while requests are pending. Another thread may have the handle by now.
+        if group is not None and recorder.groups.by_handle.get(handle) is group:
+            recorder.groups.forget(handle)
+
+    return wrapper
+
+
+def _private_duplicate(function: Method, recorder: Recorder, check: Check | None) -> Method:
+    """pkl5 builds its collectives from messages on mpi4py's private duplicate of a communicator."""
+    groups = recorder.groups
+
+    def duplicate(comm: Any) -> Any:
+        meet_before_duplicating(comm, groups.by_handle[comm.handle])
+        return function(comm)
+
+    first_time = tracked(duplicate, recorder, check, Collective("Dup", "pkl5 collective"))
+
+    @functools.wraps(function)
+    def wrapper(comm: Any) -> Any:
+        group = groups.by_handle.get(comm.handle)
+        result = first_time(comm) if group and not group.has_context else function(comm)
+        if group and result[0].handle not in groups.by_handle:
+            groups.attach(result[0], groups.open(f"{group.ledger.name}.p", "pkl5", group.ledger.ranks, group.peers))
+        return result
+
+    return wrapper

@@ -1,0 +1,223 @@
+"""What an mpi4py buffer argument holds, as MPI compares it: a type signature, and not a layout or a handle."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from mpi4py import MPI
+from numpy import ndarray
+
+from refcomm.analysis.transfers import RAW
+
+_LONGEST_PATTERN = 100_000
+_KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
+_PAIRS = {
+    "2INT": ("INT", "INT"),
+    **{f"{first}_INT": (first, "INT") for first in ("SHORT", "LONG", "FLOAT", "DOUBLE", "LONG_DOUBLE")},
+}
+
+
+class Element(NamedTuple):
+    """One item of a datatype: `repeats` times the shortest sequence of basic types that it is made of."""
+
+    pattern: tuple[str, ...]
+    repeats: int
+    size: int
+    extent: int
+
+    @property
+    def name(self) -> str:
+        if len(self.pattern) == 1:
+            return self.pattern[0]
+        return "{" + ",".join(self.pattern) + "}"
+
+
+class Message(NamedTuple):
+    """`counts` and `start` are None where the program left them to mpi4py."""
+
+    element: Element
+    length: int
+    counts: Any = None
+    start: Any = None
+
+
+_BYTE = Element((RAW,), 1, 1, 1)
+
+
+class _Items(NamedTuple):
+    """mpi4py reads a tuple as (counts, displacements) where it reads a list as counts."""
+
+    values: tuple[Any, ...]
+    was_tuple: bool
+
+
+def brief(argument: Any) -> Any:
+    """A hashable value with all that `parse` needs of a buffer argument, or None if it is not understood."""
+    if type(argument) is ndarray:
+        return argument.dtype, argument.nbytes
+    if argument is None or argument is MPI.IN_PLACE:
+        return None
+    try:
+        if isinstance(argument, (list, tuple)):
+            return *_memory(argument[0]), *map(_frozen, argument[1:])
+        return _memory(argument)
+    except Exception:
+        # It may be one that MPI ignores on this rank. If not, mpi4py will say what is wrong with it.
+        return None
+
+
+def parse(value: Any, vector: bool = False) -> Message | None:
+    """Read a brief as mpi4py reads the argument."""
+    if value is None:
+        return None
+    format_, length, *rest = value
+    given = rest.pop() if len(rest) > 1 or (rest and isinstance(rest[0], (Element, str))) else None
+    counts, start = (*rest, None, None)[:2]
+    if len(rest) == 1 and isinstance(counts, _Items) and (counts.was_tuple or not vector):
+        counts, start = counts.values
+    element = _element(format_ if given is None else given)
+    return element and Message(element, length, _plain(counts), start)
+
+
+def parse_mixed(value: Any) -> list[tuple[Element, int]] | None:
+    """The type and count for each peer, in the `w` forms."""
+    if value is None:
+        return None
+    *rest, elements = map(_plain, value[2:])
+    counts = _plain(rest[0][0]) if len(rest) == 1 else rest[0] if rest else None
+    return list(zip(elements, counts or [1] * len(elements), strict=True))
+
+
+def type_key(argument: Any) -> Any:
+    """As `brief`, for a message, of which only the type is compared."""
+    try:
+        if not isinstance(argument, (list, tuple)):
+            return _memory(argument)[0]
+        last = argument[-1]
+        if isinstance(last, MPI.Datatype):
+            return _NAMED.get(last.handle) or _of_datatype(last)
+        return last if isinstance(last, str) else _memory(argument[0])[0]
+    except Exception:
+        return None
+
+
+def type_name(key: Any) -> str:
+    element = _element(key)
+    return element.name if element else RAW
+
+
+def _plain(value: Any) -> Any:
+    return value.values if isinstance(value, _Items) else value
+
+
+def _memory(buffer: Any) -> tuple[Any, int]:
+    """The format, if it is known, and the length in bytes."""
+    if isinstance(buffer, ndarray):
+        return buffer.dtype, buffer.nbytes
+    if buffer is None or buffer is MPI.BOTTOM:
+        return None, 0
+    try:
+        with memoryview(buffer) as view:
+            return _BYTE if view.format in "Bc" else view.format, view.nbytes
+    except TypeError:
+        # A device's array. Asking it for DLPack could synchronise a stream, so read what it says of itself.
+        return str(buffer.dtype).removeprefix("torch."), operator.index(buffer.nbytes)
+
+
+def _frozen(item: Any) -> Any:
+    if isinstance(item, MPI.Datatype):
+        return _NAMED.get(item.handle) or _of_datatype(item)
+    if item is None or isinstance(item, (int, str)):
+        return item
+    if isinstance(item, ndarray) and item.ndim == 1:
+        return _Items(tuple(item.tolist()), False)
+    if isinstance(item, Sequence):
+        return _Items(tuple(map(_frozen, item)), isinstance(item, tuple))
+    return operator.index(item)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _element(kind: Any) -> Element | None:
+    """From a datatype's element, a NumPy dtype or a type code."""
+    if kind is None or isinstance(kind, Element):
+        return kind
+    try:
+        dtype = np.dtype(kind)
+    except (TypeError, ValueError):
+        return None
+    if not dtype.itemsize or dtype.kind not in "iufcb":
+        return None
+    return Element((dtype.name,), 1, dtype.itemsize, dtype.itemsize)
+
+
+_NAMED: dict[int, Element] = {}
+
+
+@cache
+def _keyval() -> int:
+    return MPI.Datatype.Create_keyval()
+
+
+def _of_datatype(datatype: MPI.Datatype) -> Element:
+    if not datatype:
+        raise ValueError("the datatype is null")
+    if datatype.is_named:
+        _NAMED[datatype.handle] = element = _of_named(datatype)
+        return element
+    # MPI reuses the handles of freed datatypes, so the datatype itself holds what is known of it.
+    known: Any = datatype.Get_attr(_keyval())
+    if known is None:
+        known = Element(*_decode(datatype), datatype.size, datatype.extent)
+        datatype.Set_attr(_keyval(), known)
+    return cast(Element, known)
+
+
+def _of_named(datatype: MPI.Datatype) -> Element:
+    name, size = datatype.Get_name().removeprefix("MPI_"), datatype.size
+    kind = datatype.typestr[:1]
+    if name in _PAIRS:
+        pattern = [_of_named(getattr(MPI, part)).name for part in _PAIRS[name]]
+    elif kind == "b":
+        pattern = ["bool"]
+    elif kind in _KINDS and name not in ("BYTE", "PACKED", "CHAR"):
+        # Not by handle: LONG and INT64_T differ in name alone.
+        pattern = [f"{_KINDS[kind]}{8 * size}"]
+    else:
+        return Element((RAW,), size, size, datatype.extent)
+    return Element(*_shortest(pattern), size, datatype.extent)
+
+
+def _decode(datatype: MPI.Datatype) -> tuple[tuple[str, ...], int]:
+    size = datatype.size
+    if datatype.is_predefined or not size:
+        return (RAW,), size
+    contents = datatype.Get_contents()
+    bases = contents[-1]
+    try:
+        if datatype.combiner != MPI.COMBINER_STRUCT:
+            base = _of_datatype(bases[0])
+            return base.pattern, size // base.size * base.repeats
+        # The number of fields and their lengths are among the integers, or else among the large counts.
+        lengths = (contents[0] or contents[2])[1 : 1 + len(bases)]
+        fields = [(_of_datatype(base), length) for base, length in zip(bases, lengths, strict=True)]
+    finally:
+        for part in bases:
+            if not part.is_predefined:
+                part.Free()
+    runs = [(field.pattern, field.repeats * length) for field, length in fields if field.size and length]
+    if len({pattern for pattern, _ in runs}) == 1:
+        return runs[0][0], sum(repeats for _, repeats in runs)
+    if sum(len(pattern) * repeats for pattern, repeats in runs) > _LONGEST_PATTERN:
+        return (RAW,), size
+    pattern, repeats = _shortest([name for pattern, repeats in runs for name in pattern * repeats])
+    return ((RAW,), size) if RAW in pattern or len(pattern) > 64 else (pattern, repeats)
+
+
+def _shortest(names: list[str]) -> tuple[tuple[str, ...], int]:
+    total = len(names)
+    period = next(n for n in range(1, total + 1) if not total % n and names[n:] == names[: total - n])
+    return tuple(names[:period]), total // period

@@ -1,0 +1,129 @@
+"""What the comparison at the job's end needs of calls that the ring has long since overwritten."""
+
+from __future__ import annotations
+
+import pickle
+import zlib
+from collections import Counter
+from typing import TYPE_CHECKING, NamedTuple
+
+from refcomm.analysis import agreement, transfers
+from refcomm.records.model import Json
+
+if TYPE_CHECKING:
+    from refcomm.intercept.recorder import Plan
+
+PAGE = 4096
+_TEXT_BUDGET = 16 << 20
+_RUNS_KEPT = 32
+
+
+class Page(NamedTuple):
+    """A stretch of one group's collectives. The pages of ranks that agree have one digest, and balance."""
+
+    digest: int
+    balance: int
+    # Whether a call in it may rightly differ from its peers' in its fingerprint.
+    lenient: bool
+
+
+class Shelf:
+    """The calls of full pages, packed. A loop repeats its pages, and those are stored once."""
+
+    def __init__(self) -> None:
+        self._texts: dict[bytes, bytes] = {}
+        self._room = _TEXT_BUDGET
+
+    def store(self, plans: list[Plan], distinct: list[Plan]) -> bytes | None:
+        if self._room <= 0:
+            return None
+        numbers = {plan: number for number, plan in enumerate(distinct)}
+        sides = [(plan.signature.spec, plan.site.frame) for plan in distinct]
+        text = zlib.compress(pickle.dumps((sides, list(map(numbers.__getitem__, plans)))), 1)
+        if text not in self._texts:
+            self._texts[text] = text
+            self._room -= len(text) + 100
+        return self._texts[text]
+
+
+def unpack(text: bytes) -> list[agreement.Side]:
+    sides, numbers = pickle.loads(zlib.decompress(text))
+    distinct = [agreement.Side(spec, site) for spec, site in sides]
+    return [distinct[number] for number in numbers]
+
+
+class Journal:
+    """One group's collectives on one rank. The hot path only appends to `recent`."""
+
+    __slots__ = ("_shelf", "calls", "last_meeting", "pages", "recent", "texts")
+
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf = shelf
+        self.recent: list[Plan] = []
+        self.pages: list[Page] = []
+        self.texts: list[bytes | None] = []
+        self.calls = 0
+        # The number of the last call that cannot have ended without every other rank.
+        self.last_meeting = 0
+
+    def turn_page(self) -> None:
+        plans = self.recent
+        if not plans:
+            return
+        counts = Counter(plans)
+        digest = hash(tuple([plan.fingerprint for plan in plans]))
+        balance = 0
+        if any(plan.signature.balance for plan in counts):
+            balance = sum(plan.signature.balance * (2 * index + 1) for index, plan in enumerate(plans))
+        self.pages.append(Page(digest, balance, any(_is_lenient(plan.signature.spec) for plan in counts)))
+        self.texts.append(self._shelf.store(plans, list(counts)))
+        if meetings := {plan for plan in counts if transfers.synchronises(plan.signature.spec)}:
+            self.last_meeting = self.calls + next(n for n in range(len(plans), 0, -1) if plans[n - 1] in meetings)
+        self.calls += len(plans)
+        plans.clear()
+
+
+def _is_lenient(spec: Json) -> bool:
+    types = [spec.get("dtype"), *(item[1] for key in ("to", "from") for item in spec.get(key, ()))]
+    types += spec.get("other_buffer", ())[:1]
+    unread = transfers.is_typed(spec) and "bytes" not in spec and "to" not in spec
+    return unread or any(name == transfers.RAW or name != transfers.moved_as(name) for name in types if name)
+
+
+class Flow:
+    """The types of the messages with one peer and tag, in one direction. Only a change of type costs anything."""
+
+    __slots__ = ("dtype", "in_order", "latest", "places", "runs", "since", "thread", "totals", "word")
+
+    def __init__(self, word: int) -> None:
+        # Where the record counts these messages.
+        self.word = word
+        self.dtype: str | None = None
+        self.thread = self.since = self.latest = 0
+        # Whether the messages were counted in the order in which MPI matched them.
+        self.in_order = True
+        self.totals: Counter[str] = Counter()
+        self.places: dict[str, str] = {}
+        # The first changes of type: the number of the message, its type, and the line.
+        self.runs: list[tuple[int, str, str]] = []
+
+    def turn(self, plan: Plan, number: int) -> None:
+        """Message `number` is the first from a plan with another type or thread."""
+        self.settle(number - 1)
+        self.in_order &= self.thread in (0, plan.thread)
+        self.dtype, self.thread = plan.dtype, plan.thread
+        if len(self.runs) < _RUNS_KEPT or plan.dtype not in self.places:
+            where = plan.site.place.decode(errors="replace")
+            self.places.setdefault(plan.dtype, where)
+            if len(self.runs) < _RUNS_KEPT:
+                self.runs.append((number, plan.dtype, where))
+
+    def settle(self, count: int) -> None:
+        if self.dtype is not None:
+            self.totals[self.dtype] += count - self.since
+        self.since = count
+
+    @property
+    def known_until(self) -> int:
+        """The last message whose type `runs` gives."""
+        return self.since if len(self.runs) < _RUNS_KEPT else self.runs[-1][0]

@@ -1,0 +1,33 @@
+"""Replaces methods of mpi4py's own classes.
+
+Subclasses would miss `MPI.Comm.Send(comm, ...)`, re-wrapped handles and those that come back from C, and would
+change `type`, identity and pickling. The classes are immutable from Python, so their dictionaries are edited.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import gc
+from collections.abc import Callable
+from typing import Any
+
+Method = Callable[..., Any]
+
+
+def original(cls: type, name: str) -> Method:
+    """mpi4py's own method. A class method takes its class as the first argument."""
+    method = vars(cls)[name]
+    function: Method = getattr(method, "__func__", method)
+    return getattr(function, "__wrapped__", function)
+
+
+def patch(cls: type, name: str, wrap: Callable[..., Method], *details: Any) -> None:
+    """Replace a method by `wrap(method, *details)`, if this version of mpi4py has it."""
+    if name not in vars(cls):
+        return
+    method = original(cls, name)
+    wrapper = functools.wraps(method)(wrap(method, *details))
+    (members,) = gc.get_referents(vars(cls))
+    members[name] = classmethod(wrapper) if isinstance(members[name], classmethod) else wrapper
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))

@@ -1,0 +1,245 @@
+"""Tracks every form of wait and test, and the starting, cancelling and freeing of requests."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from threading import get_ident
+from time import monotonic_ns
+from typing import Any
+
+from mpi4py import MPI
+
+from refcomm.intercept.patching import Method, original, patch
+from refcomm.intercept.pending import Pending, Posted
+from refcomm.intercept.recorder import Recorder
+from refcomm.records.layout import BLOCKED, POLLED, UNWATCHED
+
+
+def install(recorder: Recorder, pending: Pending) -> None:
+    wrap = _Wrappers(recorder, pending)
+    for spell in (str.capitalize, str.lower):
+        patch(MPI.Request, spell("wait"), wrap.wait)
+        patch(MPI.Request, spell("test"), wrap.test)
+        for form in ("all", "any", "some"):
+            for verb in ("wait", "test"):
+                patch(MPI.Request, spell(verb + form), wrap.several, form, verb == "wait")
+    patch(MPI.Request, "Cancel", wrap.cancel)
+    patch(MPI.Request, "cancel", wrap.cancel)
+    patch(MPI.Request, "Free", wrap.free)
+    patch(MPI.Prequest, "Start", wrap.start)
+    patch(MPI.Prequest, "Startall", wrap.start_all)
+
+
+class _Wrappers:
+    def __init__(self, recorder: Recorder, pending: Pending) -> None:
+        self._recorder = recorder
+        self._pending = pending
+        self._watch = recorder.tracker.watch
+        self._is_complete: Callable[[Any], bool] = original(MPI.Request, "Get_status")
+
+    def wait(self, method: Method) -> Method:
+        name, pending, watch = f"Request.{method.__name__}", self._pending, self._watch
+
+        def wait(request: Any, status: Any = None) -> Any:
+            posted = pending.take(request, request.handle)
+            if posted is None:
+                if not request or self._is_over(request):
+                    return method(request, status)
+                return self._recorder.unseen(name, method, (request, status), {})
+            if status is None and posted.needs_status:
+                status = MPI.Status()
+            if not posted.cancelled:
+                watch(posted.entry, BLOCKED, True)
+            try:
+                result = method(request, status)
+            except BaseException:
+                self._after_error(request, posted)
+                raise
+            pending.finish(posted, status)
+            return result
+
+        return wait
+
+    def test(self, method: Method) -> Method:
+        pending, pickles = self._pending, method.__name__.islower()
+
+        def test(request: Any, status: Any = None) -> Any:
+            posted = pending.take(request, handle := request.handle)
+            if posted is None:
+                return method(request, status)
+            if status is None and posted.needs_status:
+                status = MPI.Status()
+            try:
+                result = method(request, status)
+            except BaseException:
+                self._after_error(request, posted)
+                raise
+            if result[0] if pickles else result:
+                pending.finish(posted, status)
+            else:
+                self._note_poll(posted)
+                pending.by_handle[handle] = posted
+            return result
+
+        return test
+
+    def several(self, method: Method, form: str, waits: bool) -> Method:
+        name, pending = f"Request.{method.__name__}", self._pending
+
+        def run(cls: type, requests: Any, status: Any) -> Any:
+            if not isinstance(requests, (list, tuple)):
+                if not (hasattr(requests, "__len__") and hasattr(requests, "__getitem__")):
+                    return method(cls, requests, status)
+                requests = [requests[index] for index in range(len(requests))]
+            try:
+                handles = [request.handle for request in requests]
+            except AttributeError:
+                return method(cls, requests, status)
+            taken = list(map(pending.take, requests, handles))
+            if status is None and any(posted.needs_status for posted in taken if posted):
+                status = MPI.Status() if form == "any" else []
+            try:
+                if not waits:
+                    result = method(cls, requests, status)
+                elif form == "all":
+                    self._await_each(name, requests, taken)
+                    result = method(cls, requests, status)
+                else:
+                    result = self._await_any(name, requests, taken, lambda: method(cls, requests, status))
+            except BaseException:
+                for request, posted in zip(requests, taken, strict=True):
+                    if posted is not None:
+                        self._after_error(request, posted)
+                raise
+            for position, index in enumerate(_completed(form, waits, result, len(taken))):
+                if (posted := taken[index]) is not None:
+                    taken[index] = None
+                    pending.finish(posted, _status_at(status, position) if posted.needs_status else None)
+            for handle, posted in zip(handles, taken, strict=True):
+                if posted is not None:
+                    if not waits:
+                        self._note_poll(posted)
+                    pending.by_handle[handle] = posted
+            return result
+
+        def with_status(cls: type, requests: Any, status: Any = None) -> Any:
+            return run(cls, requests, status)
+
+        def with_statuses(cls: type, requests: Any, statuses: Any = None) -> Any:
+            return run(cls, requests, statuses)
+
+        return with_status if form == "any" else with_statuses
+
+    def cancel(self, method: Method) -> Method:
+        def cancel(request: Any) -> None:
+            if posted := self._pending.by_handle.get(request.handle):
+                posted.cancelled = True
+            method(request)
+
+        return cancel
+
+    def free(self, method: Method) -> Method:
+        def free(request: Any) -> None:
+            posted = self._pending.take(request, request.handle)
+            kept = self._pending.persistent.pop(request.handle, None)
+            # A receive that was not cancelled will still take a message, so its entry stays open.
+            if posted and (posted.source is None or posted.cancelled or self._is_over(request)):
+                self._pending.finish(posted)
+            if kept:
+                kept[1]()
+            method(request)
+
+        return free
+
+    def start(self, method: Method) -> Method:
+        def start(request: Any) -> None:
+            method(request)
+            self._note_start(request)
+
+        return start
+
+    def start_all(self, method: Method) -> Method:
+        def start_all(cls: type, requests: Any) -> None:
+            method(cls, requests)
+            for request in requests:
+                self._note_start(request)
+
+        return start_all
+
+    def _note_start(self, request: Any) -> None:
+        if self._recorder.is_active and (kept := self._pending.persistent.get(request.handle)):
+            self._pending.add(request, kept[0]())
+
+    def _note_poll(self, posted: Posted) -> None:
+        entry = posted.entry
+        entry.polled = monotonic_ns()
+        if entry.mode != POLLED:
+            self._watch(entry, POLLED, True)
+
+    def _is_over(self, request: Any) -> bool:
+        """Asks without completing the request, so that its result or error is left for the program's own call."""
+        try:
+            return isinstance(request, MPI.Grequest) or self._is_complete(request)
+        except MPI.Exception:
+            return True
+
+    def _await_each(self, name: str, requests: Sequence[Any], taken: list[Posted | None]) -> None:
+        """Inside Waitall, a request that is complete would look like one that holds the rank up. So wait here."""
+        is_over = self._is_over
+        for request, posted in zip(requests, taken, strict=True):
+            if is_over(request) or not self._recorder.is_active:
+                continue
+            entry = posted.entry if posted else self._recorder.enter_unseen(name)
+            self._watch(entry, BLOCKED, True)
+            try:
+                while not is_over(request):
+                    pass
+            finally:
+                if posted:
+                    self._watch(entry, UNWATCHED)
+                else:
+                    self._recorder.leave(entry)
+
+    def _await_any(
+        self, name: str, requests: Sequence[Any], taken: list[Posted | None], wait: Callable[[], Any]
+    ) -> Any:
+        entries = [posted.entry for posted in taken if posted]
+        others = any(posted.cancelled if posted else request for request, posted in zip(requests, taken, strict=True))
+        self._pending.alternatives[get_ident()] = max(0, len(entries) + others - 1)
+        # All at once, or the watchdog could see a hopeless request without the one that will end the wait.
+        with self._recorder.tracker.lock:
+            unseen = self._recorder.enter_unseen(name) if others and self._recorder.is_active else None
+            for entry in entries:
+                self._watch(entry, BLOCKED, True)
+        try:
+            return wait()
+        finally:
+            with self._recorder.tracker.lock:
+                for entry in entries:
+                    self._watch(entry, UNWATCHED)
+                if unseen:
+                    self._recorder.leave(unseen)
+            del self._pending.alternatives[get_ident()]
+
+    def _after_error(self, request: Any, posted: Posted) -> None:
+        if request and not self._is_over(request):
+            self._watch(posted.entry, UNWATCHED)
+            self._pending.by_handle[request.handle] = posted
+        else:
+            self._pending.finish(posted)
+
+
+def _completed(form: str, waits: bool, result: Any, count: int) -> Sequence[int]:
+    """The indices of the requests that a call has completed, in the order of their statuses."""
+    first = result[0] if isinstance(result, tuple) else result
+    if form == "all":
+        return range(count) if waits or first else ()
+    if form == "some":
+        return first or ()
+    return (first,) if first >= 0 else ()
+
+
+def _status_at(status: Any, position: int) -> Any:
+    if isinstance(status, MPI.Status):
+        return status
+    return status[position] if position < len(status) else None

@@ -1,0 +1,194 @@
+"""One rank's part in a tracked program, from the start of MPI until every rank has left."""
+
+from __future__ import annotations
+
+import faulthandler
+import math
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NoReturn
+
+from mpi4py import MPI
+
+from refcomm.analysis import wording
+from refcomm.analysis.finding import Finding
+from refcomm.backends.mailbox import Mailbox
+from refcomm.config import NO_TIMEOUT, Settings
+from refcomm.intercept.audit import Audit
+from refcomm.intercept.check import Check
+from refcomm.intercept.pending import Pending
+from refcomm.intercept.recorder import Entry, Recorder
+from refcomm.launch import Launch
+from refcomm.monitor.dropbox import Dropbox
+from refcomm.monitor.failure import report
+from refcomm.monitor.log import Log, say
+from refcomm.monitor.sites import is_own
+from refcomm.monitor.termination import abort_job, fail_at_exit
+from refcomm.monitor.tracker import Tracker
+from refcomm.monitor.watchdog import Watchdog
+from refcomm.ranks import name_ranks
+from refcomm.records.folder import record_path
+from refcomm.records.layout import BLOCKED
+from refcomm.records.model import Json
+from refcomm.runtime import close_record
+
+# Time for a rank that can still run Python to pass a verdict, before one that cannot ends itself.
+_MUTE_GRACE = 8.0
+_WARNINGS_SHOWN = 8
+
+
+class Session:
+    def __init__(self, launch: Launch, settings: Settings) -> None:
+        identity: Json = launch.identity | {"intercepted": True}
+        self.rank: int = identity["rank"]
+        self.hosts = launch.hosts
+        self._settings = settings
+        self._folder = settings.directory / identity["run_id"]
+        self._comm = launch.nursery
+        launch.fabric.close()
+        self.tracker = Tracker(record_path(self._folder, self.rank), identity, settings.buffer_size)
+        self.recorder = Recorder(self.tracker, settings.timeout)
+        self.pending = Pending(self.recorder)
+        self.check = Check(self._end_job) if settings.check else None
+        self._log = Log(self.tracker)
+        self._dropbox = self._choose_post(launch)
+        self._is_troubled = self._has_mismatch = False
+        self._rearm_at = 0.0 if settings.timeout < NO_TIMEOUT else math.inf
+        self.watchdog = Watchdog(self._dropbox or Mailbox(launch.post), self.tracker, self._log, settings, True)
+        self.watchdog.on_tick = self._on_tick
+        self.watchdog.other_ways_out = self._other_ways_out
+        self.watchdog.on_closed = self._close
+        self.watchdog.start()
+
+    def _choose_post(self, launch: Launch) -> Dropbox | None:
+        """Without THREAD_MULTIPLE on every rank, the watchdogs may not use MPI."""
+        problem = self.tracker.writer.problem
+        states = launch.share([problem, launch.threaded])
+        unrecorded = [rank for rank, (lack, _) in enumerate(states) if lack]
+        if unrecorded[:1] == [self.rank]:
+            say(f"warning: {name_ranks(unrecorded)} {problem}. Set REFCOMM_DIR to a folder with room.")
+        if all(threaded for _, threaded in states):
+            return None
+        dropbox = Dropbox(self._folder, self.rank)
+        launch.share(None)
+        if not all(launch.share(dropbox.reaches((self.rank + 1) % len(self.hosts)))) and self.rank == 0:
+            say(
+                "warning: MPI runs without THREAD_MULTIPLE, and the ranks do not share REFCOMM_DIR, so a hang can be "
+                "explained only afterwards, from the records. --timeout still ends it."
+            )
+        launch.post.Free()
+        return dropbox
+
+    def _on_tick(self, now: float) -> None:
+        if now >= self._rearm_at:
+            # This timer needs no GIL, and fires only if the watchdog has been kept from renewing it.
+            self._rearm_at = now + 1
+            faulthandler.dump_traceback_later(self._settings.timeout + _MUTE_GRACE, exit=True, file=2)
+
+    def _other_ways_out(self) -> int:
+        """Added to the number of threads, which is compared with the number of calls that are waited for."""
+        frames = sys._current_frames()
+        # A thread may be inside a call and yet running the program's code, to pickle or to reduce.
+        entries = [ticket for ticket in self.tracker.open_tickets() if isinstance(ticket, Entry)]
+        blocked = {entry.plan.thread for entry in entries if entry.mode == BLOCKED}
+        running = any(not is_own(frames[thread].f_code.co_filename) for thread in blocked & frames.keys())
+        return sum(self.pending.alternatives.copy().values()) + running
+
+    def _end_job(self, finding: Finding, speaks: bool) -> NoReturn:
+        self.tracker.keep_verdicts([finding.to_stored_json()])
+        self.tracker.note(ending={"how": "aborted"})
+        if speaks:
+            say(f"CollectiveMismatchError: {report([finding], self.tracker.folder)}")
+        abort_job(MPI.COMM_WORLD.Abort, at_once=speaks)
+
+    def finish(self, by: str, drain: bool) -> None:
+        if self.tracker.state.get("ending", {}).get("how") not in ("finished", "raised"):
+            self._log.status()
+            self.tracker.note(ending={"how": "finished", "by": by})
+            self.watchdog.leave()
+
+    def release(self) -> None:
+        self.tracker.note(leaving=True)
+
+    def wait_until_closed(self) -> None:
+        """As MPI_Finalize would, wait for the other ranks. The watchdog ends the job if some rank never comes."""
+        _until(lambda: not self.watchdog.has_last_words)
+        live = self.recorder.groups.live()
+        self.recorder.stop()
+        _until(self._comm.Ibarrier().Test)
+        self._review(any(comm.Iprobe() or comm.Iprobe() for comm, _ in live))
+        if self.check:
+            self.check.tidy()
+        self._comm.Free()
+        self.watchdog.release()
+        _until(self._has_closed)
+        if self._has_mismatch:
+            fail_at_exit()
+
+    def _has_closed(self) -> bool:
+        self.watchdog.tick()
+        return self.watchdog.closed.is_set()
+
+    def _review(self, unreceived: bool) -> None:
+        groups = self.recorder.groups
+        with self.tracker.lock:
+            for group in groups.audited.values():
+                if not group.ledger.closed:
+                    groups.settle(group)
+        all_finished = all(self._comm.allgather(self.tracker.state["ending"]["how"] == "finished"))
+        audit = Audit(self._comm, groups.audited, all_finished)
+        audit.run()
+        loose_ends = [
+            f"{count} {op} request{'s' * (count > 1)} from {where.decode(errors='replace')}"
+            for (op, where), count in self.pending.never_waited_for().most_common(_WARNINGS_SHOWN)
+        ]
+        if unreceived:
+            self.tracker.note(unreceived=True)
+        own = (audit.findings[:3], audit.warnings[:3], loose_ends, unreceived)
+        findings, warnings, requests, leftovers = zip(*self._comm.allgather(own), strict=True)
+        found = [finding for some in findings for finding in some][:3]
+        self._has_mismatch, self._is_troubled = bool(found), bool(found) or not all_finished
+        if found:
+            self.tracker.keep_verdicts(finding.to_stored_json() for finding in found)
+        if self.rank != 0:
+            return
+        if found and not self.tracker.failures:
+            say(f"CollectiveMismatchError: {report(found, self.tracker.folder)}")
+        for warning in [warning for some in warnings for warning in some][:_WARNINGS_SHOWN]:
+            say(f"warning: {warning}")
+        if all_finished:
+            _list_loose_ends(requests, leftovers)
+
+    def _close(self, clean: bool) -> None:
+        if self._rearm_at < math.inf:
+            faulthandler.cancel_dump_traceback_later()
+        if self._dropbox:
+            self._dropbox.remove()
+        close_record(self.tracker, self._settings, clean and not self._is_troubled)
+
+    def left_too_early(self) -> bool:
+        """Never: a rank that waits for one that has left ends the job."""
+        return False
+
+    def disown(self) -> None:
+        self.recorder.stop()
+
+
+def _until(condition: Callable[[], object]) -> None:
+    began = time.monotonic()
+    while not condition():
+        time.sleep(min(0.02, 0.0001 + (time.monotonic() - began) / 20))
+
+
+def _list_loose_ends(requests: tuple[list[str], ...], leftovers: tuple[bool, ...]) -> None:
+    ranks = defaultdict(list)
+    for rank, texts in enumerate(requests):
+        for text in texts:
+            ranks[text].append(rank)
+    if ranks:
+        lines = [f"  {name_ranks(ranks[text])}: {wording.clip(text)}" for text in list(ranks)[:_WARNINGS_SHOWN]]
+        say("\n".join(["warning: requests were never waited for.", *lines]))
+    if receivers := [rank for rank, left in enumerate(leftovers) if left]:
+        say(f"warning: messages were sent to {name_ranks(receivers)} and never received.")

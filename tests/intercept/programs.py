@@ -1,0 +1,212 @@
+"""Plain mpi4py programs with a fault in each, or with what only looks like one: programs.py NAME."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+
+import numpy as np
+from mpi4py import MPI
+
+comm = MPI.COMM_WORLD
+rank, size = comm.rank, comm.size
+last = rank == size - 1
+
+
+def until_released():
+    while not os.path.exists("go"):
+        time.sleep(0.02)  # at: late
+
+
+def through_c(name, *arguments, keep_the_gil=False):
+    """Call MPI as a C library does. The arguments that are mpi4py objects go as handles."""
+    library = (ctypes.PyDLL if keep_the_gil else ctypes.CDLL)(MPI.__file__)
+    handle = ctypes.c_void_p if MPI._sizeof(comm) == 8 else ctypes.c_int
+    return getattr(library, name)(*(handle(a.handle) if hasattr(a, "handle") else a for a in arguments))  # at: in C
+
+
+def silent_mismatches():
+    """Each on a communicator of its own, which is freed, and all long gone from the ring by the end."""
+    groups = [comm.Dup() for _ in range(3)]
+    for step in range(5000):
+        odd = last and step == 4500
+        groups[0].Allreduce(MPI.IN_PLACE, np.zeros(4, "i4" if odd else "f4"))  # at: dtype
+    groups[1].Iallreduce(MPI.IN_PLACE, data := np.zeros(4), MPI.MAX if rank == 0 else MPI.SUM).Wait()  # at: op
+    groups[2].Bcast(data, root=rank if last else 0)  # at: root
+    for group in groups:
+        group.Free()
+    for _ in range(50):
+        comm.Barrier()
+
+
+def silent_counts():
+    one, two = comm.Dup(), comm.Dup()
+    counts = [2, 3] if rank == 0 else None
+    one.Gatherv(np.zeros(2), [np.zeros(5), counts] if counts else None)  # at: gatherv
+    two.Allgather(np.zeros(2, "i4"), np.zeros(4, "f4"))  # at: own buffers
+    if rank == 0:
+        comm.Send(np.zeros(2), 1)
+        comm.Send(np.zeros(2, "i8"), 1)  # at: send int
+    else:
+        comm.Recv(np.zeros(2), 0)
+        comm.Irecv(np.zeros(2)).Wait()  # at: receive float
+
+
+def unequal_counts():
+    comm.Allreduce(MPI.IN_PLACE, np.zeros(100 if last else 200))  # at: count
+    open(f"passed.{rank}", "w").close()
+
+
+def hidden_collective():
+    if rank == 0:
+        comm.gather("checkpoint")  # at: checkpoint
+    comm.allreduce(1)  # at: first allreduce
+
+
+def another_root():
+    comm.Bcast(np.zeros(1), root=(rank + 1) % size if last else 0)  # at: other root
+    for _ in range(20):
+        MPI.COMM_SELF.Barrier()
+
+
+def uneven_input():
+    for _ in range(5 if last else 6):
+        comm.allreduce(1)  # at: loop
+
+
+def one_raises():
+    if rank == 0:
+        raise KeyError("no such shard")  # at: raise
+    comm.bcast(None)
+
+
+def one_finalizes():
+    if last:
+        MPI.Finalize()
+    else:
+        comm.allreduce(1)
+
+
+def late_in_a_subgroup():
+    pair = comm.Create_cart([2, size // 2]).Sub([False, True])
+    if last:
+        until_released()
+    pair.allreduce(1)  # at: pair
+    comm.Barrier()
+
+
+def one_is_stopped():
+    comm.Barrier()  # at: before the stop
+    if last:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    comm.Barrier()
+
+
+def one_crashes():
+    if last:
+        time.sleep(0.3)
+        ctypes.string_at(0)
+    comm.Barrier()
+
+
+def ring_of_waits():
+    """Each rank waits for the next in another way."""
+    following, data = (rank + 1) % size, np.zeros(1 << 17)
+    if rank == 0:
+        from mpi4py.util import pkl5
+
+        pkl5.Intracomm(comm).recv(source=following)  # at: pkl5
+    elif rank == 1:
+        MPI.Request.Waitall([comm.isend(1, 0, tag=5), comm.Irecv(data, following)])  # at: waitall
+    elif rank == 2:
+        requests = [comm.Recv_init(data, following, tag) for tag in (1, 2)]  # at: persistent
+        MPI.Prequest.Startall(requests)
+        MPI.Request.Waitany(requests)  # at: waitany
+    else:
+        comm.Sendrecv(data, following, 7, np.zeros(1), MPI.PROC_NULL)  # at: sendrecv
+
+
+def groups_in_other_orders():
+    groups = [MPI.Intracomm(comm.Split(0)), comm.Create_group(comm.group)]
+    for group in groups[:: -1 if last else 1]:
+        group.allreduce(1)  # at: order
+
+
+def wrong_tag():
+    if rank == 0:
+        comm.ssend(1, 1, tag=1)  # at: tag one
+    else:
+        comm.recv(source=0, tag=2)  # at: tag two
+
+
+def both_send_first():
+    comm.send(1, 1 - rank)  # at: small send
+    comm.recv()
+
+
+def both_poll():
+    request = comm.irecv(source=1 - rank)
+    while not request.test()[0]:
+        time.sleep(0.01)
+
+
+def fence_against_barrier():
+    window = MPI.Win.Allocate(8, comm=comm)
+    if last:
+        window.Fence()  # at: fence
+    comm.Barrier()
+
+
+def all_hold_the_gil():
+    through_c("MPI_Probe", MPI.ANY_SOURCE, 3, comm, ctypes.create_string_buffer(64), keep_the_gil=True)
+
+
+def loose_ends():
+    for _ in range(3):
+        comm.isend(1, 1 - rank)  # at: dropped
+    for _ in range(3 - rank):
+        comm.recv()
+
+
+class SlowToPickle:
+    def __reduce__(self):
+        time.sleep(1.8)
+        return int, ()
+
+
+def looks_like_faults():
+    """Each part lasts long enough for a verdict, if there were to be one."""
+    other = 1 - rank
+    # A cycle of sends, but both are still pickling.
+    comm.send(SlowToPickle(), other)
+    assert comm.recv() == 0
+    # One rank makes a collective through C, and so numbers the rest differently.
+    mixed = comm.Dup()
+    if last:
+        through_c("MPI_Barrier", mixed)
+        time.sleep(1.8)
+    else:
+        mixed.Barrier()
+    mixed.Allreduce(MPI.IN_PLACE, np.zeros(1))
+    # The send is complete though its receiver waits for something else; and one of the two will do.
+    if rank == 0:
+        threading.Thread(target=comm.recv, kwargs={"source": 1, "tag": 9}).start()
+        done = MPI.Grequest.Start()
+        threading.Timer(1.8, done.Complete).start()
+        never = comm.irecv(source=1, tag=8)
+        assert MPI.Request.Waitany([never, done]) == 1
+        never.Cancel()
+        never.Wait()
+        threading.Timer(1.8, comm.send, (1, 0, 4)).start()
+        comm.send(None, 1)
+        # The other rank has finished by now.
+        assert comm.recv(tag=4) == 1
+    else:
+        comm.recv(source=0)
+        comm.send(None, 0, 9)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()

@@ -1,0 +1,128 @@
+"""Each kind of fault, in a plain mpi4py program. Without --timeout, a job that ends has had a proof."""
+
+import contextlib
+from pathlib import Path
+
+import pytest
+
+from tests import jobs
+
+PROGRAMS = Path(__file__).with_name("programs.py")
+
+
+def at(mark):
+    lines = PROGRAMS.read_text().splitlines()
+    return f"programs.py:{next(number for number, line in enumerate(lines, 1) if line.endswith(f'# at: {mark}'))}"
+
+
+@pytest.fixture
+def start(tmp_path):
+    with contextlib.ExitStack() as stack:
+
+        def start(name, ranks, *options, **settings):
+            arguments = ["-m", "refcomm", "run", *options, PROGRAMS, name]
+            return stack.enter_context(jobs.Job(ranks, arguments, tmp_path, **settings))
+
+        yield start
+
+
+def findings_of(job, *texts):
+    """The kind and culprits of each finding about a job that has failed, and has said `texts`."""
+    assert job.wait().status != 0, job.output
+    for text in texts:
+        assert text in job.output, job.output
+    findings = jobs.analyze(job.folder / "refcomm-runs")["findings"]
+    return [(finding["kind"], finding["culprits"]) for finding in findings]
+
+
+def test_silent_mismatches_after_the_ring_has_wrapped(start):
+    job = start("silent_mismatches", 3, REFCOMM_BUFFER_SIZE=20)
+    texts = ("dtype at Allreduce #4501", "int32[4]", "in reduce_op", "in root", at("dtype"), at("op"), at("root"))
+    assert findings_of(job, *texts) == [("mismatch", [2]), ("mismatch", [0]), ("mismatch", [2])]
+
+
+def test_silent_mismatches_between_pairs(start):
+    texts = (
+        f"rank 1 sends float64[2] to rank 0 at {at('gatherv')}, which expects float64[3]",
+        f"rank 0 sends int32[2] to rank 0 at {at('own buffers')}, which expects float32[2]",
+        f"rank 0 sent int64 at {at('send int')}",
+        f"rank 1 received it as float64 at {at('receive float')}",
+    )
+    assert [kind for kind, _ in findings_of(start("silent_counts", 2), *texts)] == ["mismatch"] * 3
+
+
+def test_check_stops_a_mismatch_before_the_call(start, tmp_path):
+    job = start("unequal_counts", 3, "--check")
+    assert findings_of(job, "mismatch in count", "float64[100]", "float64[200]", at("count")) == [("mismatch", [2])]
+    assert not list(tmp_path.glob("passed.*"))
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "kind", "culprits", "marks"),
+    [
+        ("hidden_collective", 3, "mismatch", [0], ["checkpoint", "first allreduce"]),
+        ("another_root", 3, "mismatch", [2], ["other root"]),
+        ("uneven_input", 2, "exited", [1], ["loop"]),
+        ("one_raises", 2, "exited", [0], ["raise"]),
+        ("one_finalizes", 2, "exited", [1], []),
+        ("ring_of_waits", 4, "deadlock", [0, 1, 2, 3], ["pkl5", "waitall", "persistent", "waitany", "sendrecv"]),
+        ("groups_in_other_orders", 2, "deadlock", [0, 1], ["order"]),
+    ],
+)
+def test_provable_faults(start, name, ranks, kind, culprits, marks):
+    assert findings_of(start(name, ranks), *map(at, marks)) == [(kind, culprits)]
+
+
+def test_a_wrong_tag_without_thread_multiple(start):
+    job = start("wrong_tag", 2, MPI4PY_RC_THREAD_LEVEL="single")
+    texts = f"tag 1 at {at('tag one')}", f"tag 2 at {at('tag two')}"
+    assert findings_of(job, *texts) == [("unmatched_p2p", [0, 1])]
+
+
+def test_strict_send_exposes_a_deadlock(start):
+    assert findings_of(start("both_send_first", 2, "--strict-send"), at("small send")) == [("deadlock", [0, 1])]
+
+
+def test_a_late_rank_is_only_warned_about(start, tmp_path):
+    job = start("late_in_a_subgroup", 4, REFCOMM_WARN_AFTER=1)
+    job.until(lambda: "for rank 3." in job.output and at("late") in job.output)
+    (tmp_path / "go").touch()
+    assert job.wait().status == 0, job.output
+    assert at("pair") in job.output and "MPI that refcomm cannot see" in job.output
+    assert not (tmp_path / "refcomm-runs").exists()
+
+
+def test_a_stopped_rank_at_the_timeout(start):
+    job = start("one_is_stopped", 2, REFCOMM_TIMEOUT=1)
+    assert findings_of(job, "DistTimeoutError", "is stopped", at("before the stop")) == [("unresponsive", [1])]
+
+
+def test_a_crash_is_found_afterwards(start):
+    assert findings_of(start("one_crashes", 2)) == [("unresponsive", [1])]
+
+
+def test_ranks_that_poll_for_each_other_time_out(start):
+    assert findings_of(start("both_poll", 2, "--timeout", 1), "DistTimeoutError", "irecv from rank", "in both_poll")
+
+
+def test_a_rank_in_one_sided_mpi_proves_nothing(start):
+    job = start("fence_against_barrier", 2, "--timeout", 2)
+    texts = "DistTimeoutError", "MPI that refcomm cannot see", "stack of rank 1", f"Win.Fence at {at('fence')}"
+    assert findings_of(job, *texts) == [("unknown", [])]
+
+
+def test_the_timeout_ends_ranks_that_all_hold_the_gil(start):
+    job = start("all_hold_the_gil", 2, "--timeout", 0.5)
+    assert job.wait().status != 0 and "in through_c" in job.output, job.output
+
+
+def test_loose_ends_are_listed_and_are_no_failure(start):
+    job = start("loose_ends", 2).wait()
+    assert job.status == 0, job.output
+    assert f"ranks 0-1: 3 isend requests from {at('dropped')}" in job.output
+    assert "messages were sent to rank 1 and never received" in job.output
+
+
+def test_what_only_looks_like_a_fault(start):
+    job = start("looks_like_faults", 2).wait()
+    assert job.status == 0 and job.output.count("refcomm:") == 1 and "were not compared" in job.output, job.output
