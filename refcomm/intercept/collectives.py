@@ -14,10 +14,10 @@ from mpi4py import MPI
 from refcomm.intercept import specs
 from refcomm.intercept.check import Check
 from refcomm.intercept.communicators import Communicator
-from refcomm.intercept.journal import PAGE
 from refcomm.intercept.patching import Method, original, patch
-from refcomm.intercept.pending import Pending, Posted
-from refcomm.intercept.recorder import Entry, Plan, Recorder
+from refcomm.intercept.pending import Pending
+from refcomm.intercept.recorder import Recorder
+from refcomm.intercept.routes import Entry, Route
 from refcomm.intercept.specs import Collective
 from refcomm.records.layout import BLOCKED, COLLECTIVE, UNWATCHED
 
@@ -35,7 +35,7 @@ _BAD_ARGUMENTS = {
 
 def install(recorder: Recorder, pending: Pending, check: Check | None) -> None:
     def post(request: Any, entry: Entry, comm: Any) -> None:
-        pending.add(request, Posted(entry))
+        pending.add(request, entry)
 
     def prepare(request: Any, entry: Entry, comm: Any) -> None:
         # Ranks may start their persistent collectives in different orders, so each counts in a group of its own.
@@ -43,12 +43,8 @@ def install(recorder: Recorder, pending: Pending, check: Check | None) -> None:
         group = recorder.groups.open(f"{parent.name}.{entry.read('collective_seq')}", f"{family}_init", parent.ranks)
         recorder.leave(entry)
         spec = {"op": f"persistent {family}", "backend": "mpi"}
-
-        def start() -> Posted:
-            plan = recorder.plan(group, _getframe(1), None, lambda: spec)
-            return Posted(recorder.enter(plan, UNWATCHED, COLLECTIVE, -1, -1, 0))
-
-        pending.keep(request, start, lambda: recorder.groups.close(group))
+        route = recorder.route(group, (), lambda: spec, UNWATCHED, COLLECTIVE)
+        pending.persistent[request.handle] = (route, lambda: recorder.groups.close(group))
 
     for cls in _CLASSES:
         for family, read in specs.BUFFER_READERS.items():
@@ -79,11 +75,12 @@ def tracked(
     sequel: Sequel | None = None,
     mode: int = BLOCKED,
 ) -> Method:
-    groups, enter, leave, read, name = recorder.groups.by_handle, recorder.enter, recorder.leave, call.read, call.name
+    groups, leave, read, name = recorder.groups.by_handle, recorder.leave, call.read, call.name
     duplicates = name in _REDUCE_ON_A_DUPLICATE and _reduces_on_a_duplicate()
 
-    def learn(group: Communicator, comm: Any, summary: specs.Summary) -> Plan:
-        return recorder.plan(group, _getframe(1), (name, summary), lambda: specs.describe(call, summary, group, comm))
+    def learn(group: Communicator, comm: Any, summary: specs.Summary) -> Route:
+        what = (name, summary)
+        return recorder.route(group, what, lambda: specs.describe(call, summary, group, comm), mode, COLLECTIVE)
 
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         group = groups.get(self.handle)
@@ -91,26 +88,20 @@ def tracked(
             if mode == BLOCKED:
                 return recorder.unseen(name, method, (self, *args), kwargs)
             return method(self, *args, **kwargs)
+        frame = _getframe(1)
         try:
-            summary = read(*args, **kwargs) if kwargs else read(*args)
-            frame = _getframe(1)
-            plan = group.plans.get((id(frame.f_code), frame.f_lasti, get_ident(), (name, summary)))
+            key = (id(frame.f_code), frame.f_lasti, get_ident(), name, read(*args, **kwargs))
+            route = group.routes.get(key)
         except (AttributeError, TypeError, ValueError):
             # mpi4py will refuse these arguments, or else takes them in a form that says nothing here.
-            summary, plan = specs.no_data(), None
-        if plan is None:
-            plan = learn(group, self, summary)
-        recent = group.journal.recent
-        if len(recent) >= PAGE:
-            group.journal.turn_page()
-        recent.append(plan)
-        entry = enter(plan, mode, COLLECTIVE, -1, -1, plan.signature.balance)
+            route = learn(group, self, specs.no_data())
+        entry = (route or recorder.shortcut(learn(group, self, key[-1]), frame, key)).begin()
         try:
             if check is not None:
                 check.vote(self, entry, mode == BLOCKED)
             if duplicates and not group.has_context:
                 meet_before_duplicating(self, group)
-            result = method(self, *args, **kwargs) if kwargs else method(self, *args)
+            result = method(self, *args, **kwargs)
         except BaseException as error:
             _give_up(recorder, entry, error, pickles=name.islower())
             raise

@@ -14,7 +14,7 @@ from refcomm.monitor.ledger import Ledger
 from refcomm.monitor.tracker import Tracker
 
 if TYPE_CHECKING:
-    from refcomm.intercept.recorder import Plan
+    from refcomm.intercept.routes import Plan
 
 _LONGEST_NAME = 24
 _FREED_KEPT = 20_000
@@ -25,7 +25,7 @@ class Communicator:
 
     __slots__ = (
         *("has_context", "inbound", "is_inter", "is_uncertain", "journal", "ledger", "outbound", "peers"),
-        *("persistent", "plans", "rank"),
+        *("persistent", "plans", "rank", "routes"),
     )
 
     def __init__(self, ledger: Ledger, rank: int, peers: Sequence[int], journal: Journal) -> None:
@@ -35,6 +35,7 @@ class Communicator:
         self.is_inter = len(peers) != len(ledger.ranks)
         self.journal = journal
         self.plans: dict[object, Plan] = {}
+        self.routes: dict[object, Any] = {}
         # By the peer's rank in the communicator, and the tag.
         self.outbound: dict[tuple[int, int], Flow] = {}
         self.inbound: dict[tuple[int, int], Flow] = {}
@@ -59,7 +60,8 @@ class Communicators:
         self.audited: dict[str, Communicator] = {}
         rank, size = tracker.rank, tracker.identity["world_size"]
         self.by_handle[MPI.COMM_WORLD.handle] = self.open("0", "default_pg", range(size))
-        self.by_handle[MPI.COMM_SELF.handle] = self.own = self.open(f"self{rank}", "COMM_SELF", (rank,))
+        self.by_handle[MPI.COMM_SELF.handle] = self.open(f"self{rank}", "COMM_SELF", (rank,))
+        self.unseen = self.open(f"untracked{rank}", "calls that are not tracked", (rank,))
 
     def open(self, name: str, desc: str, ranks: Sequence[int], peers: Sequence[int] | None = None) -> Communicator:
         if len(name) > _LONGEST_NAME:
@@ -104,6 +106,7 @@ class Communicators:
                     continue
                 self.settle(old)
                 old.plans.clear()
+                old.routes.clear()
                 self._tracker.close_group(old.ledger)
                 if len(self.audited) > _FREED_KEPT:
                     del self.audited[old.ledger.name]
@@ -112,7 +115,7 @@ class Communicators:
         """Bring all that is compared at the job's end up to date."""
         group.journal.turn_page()
         for flow in (*group.outbound.values(), *group.inbound.values()):
-            flow.settle(self._tracker.writer.words[flow.word])
+            flow.settle()
 
     def doubt(self, group: Communicator) -> None:
         group.is_uncertain = True

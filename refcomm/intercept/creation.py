@@ -12,8 +12,9 @@ from refcomm.intercept.check import Check
 from refcomm.intercept.collectives import meet_before_duplicating, tracked
 from refcomm.intercept.communicators import global_ranks
 from refcomm.intercept.patching import Method, patch
-from refcomm.intercept.pending import Pending, Posted
-from refcomm.intercept.recorder import Entry, Recorder
+from refcomm.intercept.pending import Pending
+from refcomm.intercept.recorder import Recorder
+from refcomm.intercept.routes import Entry
 from refcomm.intercept.specs import Collective
 from refcomm.monitor.sites import is_own
 from refcomm.records.layout import BLOCKED, COLLECTIVE, UNWATCHED
@@ -40,13 +41,12 @@ def install(recorder: Recorder, pending: Pending, check: Check | None) -> None:
 
     def adopt_later(result: Any, entry: Entry, parent: Any) -> None:
         comm, request = result
-        posted = Posted(entry)
         # A program that also uses refcomm's own API has those calls tracked there.
         if not is_own(_getframe(2).f_code.co_filename):
             group = groups.open(_child_name(entry), "Idup", entry.ledger.ranks, entry.plan.group.peers)
             groups.by_handle[comm.handle] = group
-            posted.then = lambda: groups.attach(comm, group) if comm else None
-        pending.add(request, posted)
+            entry.is_plain, entry.then = False, lambda: groups.attach(comm, group) if comm else None
+        pending.add(request, entry)
 
     for cls, names in _CONSTRUCTORS.items():
         for name in names:
@@ -77,9 +77,7 @@ def _among_members(method: Method, recorder: Recorder) -> Method:
         if not parent or not ranks or recorder.tracker.rank not in ranks:
             return recorder.unseen("Create_group", method, (self, group, tag), {})
         made = groups.open(groups.name_by_members(parent.ledger.name, ranks, str(tag)), "Create_group", ranks)
-        plan = recorder.plan(made, _getframe(1), None, lambda: {"op": "Create_group", "backend": "mpi"})
-        made.journal.recent.append(plan)
-        entry = recorder.enter(plan, BLOCKED, COLLECTIVE, -1, -1, 0)
+        entry = recorder.route(made, (), lambda: {"op": "Create_group", "backend": "mpi"}, BLOCKED, COLLECTIVE).begin()
         try:
             comm = method(self, group, tag)
         except BaseException:

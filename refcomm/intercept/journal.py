@@ -11,7 +11,7 @@ from refcomm.analysis import agreement, transfers
 from refcomm.records.model import Json
 
 if TYPE_CHECKING:
-    from refcomm.intercept.recorder import Plan
+    from refcomm.intercept.routes import Plan
 
 PAGE = 4096
 _TEXT_BUDGET = 16 << 20
@@ -93,13 +93,13 @@ def _is_lenient(spec: Json) -> bool:
 class Flow:
     """The types of the messages with one peer and tag, in one direction. Only a change of type costs anything."""
 
-    __slots__ = ("dtype", "in_order", "latest", "places", "runs", "since", "thread", "totals", "word")
+    __slots__ = ("count", "in_order", "latest", "places", "plan", "runs", "since", "totals", "word")
 
     def __init__(self, word: int) -> None:
         # Where the record counts these messages.
         self.word = word
-        self.dtype: str | None = None
-        self.thread = self.since = self.latest = 0
+        self.plan: Plan | None = None
+        self.count = self.since = self.latest = 0
         # Whether the messages were counted in the order in which MPI matched them.
         self.in_order = True
         self.totals: Counter[str] = Counter()
@@ -107,20 +107,27 @@ class Flow:
         # The first changes of type: the number of the message, its type, and the line.
         self.runs: list[tuple[int, str, str]] = []
 
-    def turn(self, plan: Plan, number: int) -> None:
-        """Message `number` is the first from a plan with another type or thread."""
-        self.settle(number - 1)
-        self.in_order &= self.thread in (0, plan.thread)
-        self.dtype, self.thread = plan.dtype, plan.thread
-        if len(self.runs) < _RUNS_KEPT or plan.dtype not in self.places:
-            where = plan.site.place.decode(errors="replace")
-            self.places.setdefault(plan.dtype, where)
-            if len(self.runs) < _RUNS_KEPT:
-                self.runs.append((number, plan.dtype, where))
+    def turn(self, plan: Plan) -> None:
+        """The message that has just been counted comes from another plan than the last."""
+        last = self.plan
+        if last is not None and last.thread != plan.thread:
+            self.in_order = False
+        if last is None or last.dtype is not plan.dtype:
+            self._add_up(self.count - 1)
+            if len(self.runs) < _RUNS_KEPT or plan.dtype not in self.places:
+                where = plan.site.place.decode(errors="replace")
+                self.places.setdefault(plan.dtype, where)
+                self.runs += [(self.count, plan.dtype, where)][: _RUNS_KEPT - len(self.runs)]
+        self.plan = plan
 
-    def settle(self, count: int) -> None:
-        if self.dtype is not None:
-            self.totals[self.dtype] += count - self.since
+    def settle(self) -> None:
+        """Bring the totals up to date, and let go of what cannot be sent to another rank."""
+        self._add_up(self.count)
+        self.plan = None
+
+    def _add_up(self, count: int) -> None:
+        if self.plan is not None:
+            self.totals[self.plan.dtype] += count - self.since
         self.since = count
 
     @property

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Callable
+from pickle import PicklingError
 from sys import _getframe
 from threading import get_ident
+from types import FrameType
 from typing import Any
 
 import mpi4py
@@ -16,16 +17,27 @@ from numpy import ndarray
 from refcomm.intercept.communicators import Communicator
 from refcomm.intercept.datatypes import type_key, type_name
 from refcomm.intercept.patching import Method, original, patch
-from refcomm.intercept.pending import Pending, Posted
-from refcomm.intercept.recorder import Entry, Plan, Recorder
+from refcomm.intercept.pending import Pending
+from refcomm.intercept.recorder import Recorder
+from refcomm.intercept.routes import Entry, Route
 from refcomm.ranks import fold
 from refcomm.records import layout
-from refcomm.records.layout import BLOCKED, RECV, SEND, SENT_WORD, UNWATCHED
+from refcomm.records.layout import BLOCKED, RECV, SEND, UNWATCHED
 from refcomm.records.model import Json
 
 _ANY_SOURCE, _ANY_TAG = MPI.ANY_SOURCE, MPI.ANY_TAG
 _MAX_TAG = (1 << 31) - 1
 _SYNCHRONOUS = {"Send": "Ssend", "send": "ssend", "Isend": "Issend", "isend": "issend", "Send_init": "Ssend_init"}
+_REFUSALS = (
+    AttributeError,
+    BufferError,
+    LookupError,
+    OverflowError,
+    PicklingError,
+    TypeError,
+    ValueError,
+    MPI.Exception,
+)
 _PKL5 = os.path.join(os.path.dirname(mpi4py.__file__), "util", "pkl5.py")
 
 
@@ -56,13 +68,11 @@ class _Wrappers:
         self._pending = pending
         self._strict_send = strict_send
         self._groups = recorder.groups.by_handle
-        self._words = recorder.tracker.writer.words
-        self._enter = recorder.enter
 
     def send(self, method: Method, posts: bool) -> Method:
         name = method.__name__
-        groups, begin, leave, add = self._groups, self._begin_send, self._recorder.leave, self._pending.add
-        pickles, first = name.islower(), "obj" if name.islower() else "buf"
+        groups, leave, add = self._groups, self._recorder.leave, self._pending.add
+        pickles = name.islower()
         # A buffered send waits for nobody.
         mode = UNWATCHED if posts or name.lower() == "bsend" else BLOCKED
         method = self._strict(method)
@@ -71,33 +81,33 @@ class _Wrappers:
             group = groups.get(comm.handle)
             if group is None:
                 return self._untracked(name, not posts, method, comm, data, dest, tag)
-            what = (name, None if pickles else data.dtype if type(data) is ndarray else type_key(data))
             frame = _getframe(1)
-            plan = group.plans.get((id(frame.f_code), frame.f_lasti, get_ident(), what)) or self._learn(group, what)
-            entry = begin(plan, mode, dest, tag)
-            if entry is None:
-                return method(comm, data, dest, tag)
+            dtype = None if pickles else data.dtype if type(data) is ndarray else type_key(data)
+            key = (id(frame.f_code), frame.f_lasti, get_ident(), name, dtype, dest, tag)
+            try:
+                route = group.routes[key]
+            except (KeyError, TypeError):
+                if (found := self._learn(group, frame, key, mode, SEND)) is None:
+                    return method(comm, data, dest, tag)
+                route = found
+            entry = route.begin()
             try:
                 result = method(comm, data, dest, tag)
             except BaseException as error:
-                self._abandon_send(entry, dest, tag, error)
+                # An interrupt may have come after the message had gone.
+                (self._recorder.withdraw if isinstance(error, _REFUSALS) else self._abandon)(entry)
                 raise
             if posts:
-                add(result, Posted(entry))
+                add(result, entry)
             else:
                 leave(entry)
             return result
 
-        return _named(send, data=first)
+        return _named(send, data="obj" if pickles else "buf")
 
     def receive(self, method: Method) -> Method:
         name, pickles = method.__name__, method.__name__.islower()
-        groups, begin, leave, count = (
-            self._groups,
-            self._begin_receive,
-            self._recorder.leave,
-            self._pending.count_received,
-        )
+        groups, finish = self._groups, self._recorder.finish
 
         def receive(
             comm: Any, buf: Any = None, source: Any = _ANY_SOURCE, tag: Any = _ANY_TAG, status: Any = None
@@ -105,42 +115,45 @@ class _Wrappers:
             group = groups.get(comm.handle)
             if group is None:
                 return self._untracked(name, True, method, comm, buf, source, tag, status)
-            what = (name, None if pickles else buf.dtype if type(buf) is ndarray else type_key(buf))
             frame = _getframe(1)
-            plan = group.plans.get((id(frame.f_code), frame.f_lasti, get_ident(), what)) or self._learn(group, what)
-            entry = begin(plan, BLOCKED, source, tag)
-            if entry is None:
-                return method(comm, buf, source, tag, status)
-            wild = source == _ANY_SOURCE or tag == _ANY_TAG
-            if wild and status is None:
+            dtype = None if pickles else buf.dtype if type(buf) is ndarray else type_key(buf)
+            key = (id(frame.f_code), frame.f_lasti, get_ident(), name, dtype, source, tag)
+            try:
+                route = group.routes[key]
+            except (KeyError, TypeError):
+                if (found := self._learn(group, frame, key, BLOCKED, RECV)) is None:
+                    return method(comm, buf, source, tag, status)
+                route = found
+            if route.is_wild and status is None:
                 status = MPI.Status()
+            entry = route.begin()
             try:
                 result = method(comm, buf, source, tag, status)
             except BaseException:
-                self._abandon_receive(entry)
+                self._abandon(entry)
                 raise
-            if wild:
-                count(entry, status.Get_source(), status.Get_tag())
-            else:
-                count(entry, int(source), int(tag))
-            leave(entry)
+            finish(entry, status)
             return result
 
         return _named(receive, required=not pickles)
 
     def post_receive(self, method: Method) -> Method:
         name, pickles = method.__name__, method.__name__.islower()
-        groups, begin, add = self._groups, self._begin_receive, self._pending.add
+        groups, add = self._groups, self._pending.add
 
         def post_receive(comm: Any, buf: Any = None, source: Any = _ANY_SOURCE, tag: Any = _ANY_TAG) -> Any:
             request = method(comm, buf, source, tag)
             group = groups.get(comm.handle)
             if group is not None:
-                what = (name, None if pickles else buf.dtype if type(buf) is ndarray else type_key(buf))
                 frame = _getframe(1)
-                plan = group.plans.get((id(frame.f_code), frame.f_lasti, get_ident(), what)) or self._learn(group, what)
-                if (entry := begin(plan, UNWATCHED, source, tag)) is not None:
-                    add(request, Posted(entry, int(source), int(tag)))
+                dtype = None if pickles else buf.dtype if type(buf) is ndarray else type_key(buf)
+                key = (id(frame.f_code), frame.f_lasti, get_ident(), name, dtype, source, tag)
+                try:
+                    route: Route | None = group.routes[key]
+                except (KeyError, TypeError):
+                    route = self._learn(group, frame, key, UNWATCHED, RECV)
+                if route is not None:
+                    add(request, route.begin())
             return request
 
         return _named(post_receive, required=not pickles)
@@ -150,9 +163,7 @@ class _Wrappers:
 
         def persistent_send(comm: Any, buf: Any, dest: Any, tag: Any = 0) -> Any:
             request = method(comm, buf, dest, tag)
-            if (group := self._groups.get(comm.handle)) and dest != MPI.PROC_NULL:
-                plan = self._learn(group, (name, type_key(buf)))
-                self._keep(request, group, lambda: Posted(_certain(self._begin_send(plan, UNWATCHED, dest, tag))))
+            self._keep(request, comm, SEND, name, type_key(buf), dest, tag)
             return request
 
         return persistent_send
@@ -160,11 +171,7 @@ class _Wrappers:
     def persistent_receive(self, method: Method) -> Method:
         def persistent_receive(comm: Any, buf: Any, source: Any = _ANY_SOURCE, tag: Any = _ANY_TAG) -> Any:
             request = method(comm, buf, source, tag)
-            if (group := self._groups.get(comm.handle)) and source != MPI.PROC_NULL:
-                plan, match = self._learn(group, (method.__name__, type_key(buf))), (int(source), int(tag))
-                self._keep(
-                    request, group, lambda: Posted(_certain(self._begin_receive(plan, UNWATCHED, *match)), *match)
-                )
+            self._keep(request, comm, RECV, method.__name__, type_key(buf), source, tag)
             return request
 
         return persistent_receive
@@ -173,37 +180,51 @@ class _Wrappers:
         """Sendrecv in its five forms. The entry that is waited for is the receive's, if there is one."""
         name = method.__name__
         posts, pickles, replaces = name.startswith("I"), name.islower(), name.endswith("replace")
-        mode = UNWATCHED if posts else BLOCKED
+        mode, leave, finish = UNWATCHED if posts else BLOCKED, self._recorder.leave, self._recorder.finish
+
+        def learn(group: Communicator, frame: FrameType, key: tuple[Any, ...]) -> tuple[Route | None, Route | None]:
+            receiving = self._route(group, mode, RECV, name, *key[7:])
+            pair = self._route(group, UNWATCHED if receiving else mode, SEND, name, *key[4:7]), receiving
+            if route := pair[0] or receiving:
+                self._recorder.shortcut(route, frame, key, pair)
+            return pair
 
         def run(comm: Any, data: Any, dest: Any, sendtag: Any, buf: Any, source: Any, recvtag: Any, status: Any) -> Any:
             group = self._groups.get(comm.handle)
-            arguments = (comm, data, dest, sendtag, *(() if replaces else (buf,)), source, recvtag)
+            given = (
+                (comm, data, dest, sendtag, source, recvtag)
+                if replaces
+                else (comm, data, dest, sendtag, buf, source, recvtag)
+            )
             if group is None:
-                return self._untracked(name, not posts, method, *arguments, *(() if posts else (status,)))
-            plans, frame = group.plans, _getframe(2)
-            code, line, thread = id(frame.f_code), frame.f_lasti, get_ident()
-            what = (name, None if pickles else data.dtype if type(data) is ndarray else type_key(data))
-            plan = plans.get((code, line, thread, what)) or self._learn(group, what)
-            sent = self._begin_send(plan, mode if _is_null(source) else UNWATCHED, dest, sendtag)
-            what = (name, None if pickles else buf.dtype if type(buf) is ndarray else type_key(buf))
-            plan = plans.get((code, line, thread, what)) or self._learn(group, what)
-            receiving = self._begin_receive(plan, mode, source, recvtag)
-            posted = Posted(receiving, int(source), int(recvtag)) if receiving else sent and Posted(sent)
-            if posted and receiving:
-                posted.beside = sent
-                if status is None and posted.needs_status:
-                    status = MPI.Status()
+                return self._untracked(name, not posts, method, *given, *(() if posts else (status,)))
+            frame = _getframe(2)
+            out = None if pickles else data.dtype if type(data) is ndarray else type_key(data)
+            back = None if pickles else buf.dtype if type(buf) is ndarray else type_key(buf)
+            key = (id(frame.f_code), frame.f_lasti, get_ident(), name, out, dest, sendtag, back, source, recvtag)
             try:
-                result = method(*arguments) if posts else method(*arguments, status)
+                sending, receiving = group.routes[key]
+            except (KeyError, TypeError):
+                sending, receiving = learn(group, frame, key)
+            if receiving and receiving.is_wild and status is None:
+                status = MPI.Status()
+            sent, received = sending and sending.begin(), receiving and receiving.begin()
+            try:
+                result = method(*given) if posts else method(*given, status)
             except BaseException:
                 # The message may have gone out, and counting one too many proves nothing false.
-                for entry in filter(None, (sent, receiving)):
-                    self._abandon_receive(entry)
+                for entry in filter(None, (sent, received)):
+                    self._abandon(entry)
                 raise
-            if posted and posts:
-                self._pending.add(result, posted)
-            elif posted:
-                self._pending.finish(posted, status)
+            if not posts:
+                if sent:
+                    leave(sent)
+                if received:
+                    finish(received, status)
+            elif sent or received:
+                if sent and received:
+                    received.beside, received.is_plain = sent, False
+                self._pending.add(result, received or sent)
             return result
 
         def two_buffers(
@@ -259,74 +280,60 @@ class _Wrappers:
             status = MPI.Status()
         if not blocks and not (result := method(*lead, source, tag, status)):
             return result
-        entry = self._begin_receive(self._learn(group, (name, None)), BLOCKED, source, tag)
+        route = self._route(group, BLOCKED, RECV, name, None, source, tag)
+        entry = route and route.begin()
         try:
             if blocks:
                 result = method(*lead, source, tag, status)
-            if entry and takes:
-                self._pending.count_received(entry, status.Get_source(), status.Get_tag())
-            return result
-        finally:
+        except BaseException:
             if entry:
-                self._recorder.leave(entry)
+                self._recorder.fail(entry)
+            raise
+        if entry and takes:
+            self._recorder.finish(entry, status)
+        elif entry:
+            self._recorder.leave(entry)
+        return result
 
-    def _learn(self, group: Communicator, what: tuple[str, Any]) -> Plan:
+    def _learn(self, group: Communicator, frame: FrameType, key: tuple[Any, ...], mode: int, kind: int) -> Route | None:
+        route = self._route(group, mode, kind, *key[3:])
+        return route and self._recorder.shortcut(route, frame, key)
+
+    def _route(
+        self, group: Communicator, mode: int, kind: int, name: str, dtype: Any, rank: Any, tag: Any
+    ) -> Route | None:
+        try:
+            rank, tag = operator.index(rank), operator.index(tag)
+        except TypeError:
+            return None
+        any_source, any_tag = kind == RECV and rank == _ANY_SOURCE, kind == RECV and tag == _ANY_TAG
+        if not (any_source or 0 <= rank < len(group.peers)) or not (any_tag or 0 <= tag <= _MAX_TAG):
+            return None
+
         def describe() -> Json:
             sources = {"sources": fold(group.peers)} if group.is_inter else {}
-            return {"op": what[0], "backend": "mpi", "dtype": type_name(what[1]), **sources}
+            return {"op": name, "backend": "mpi", "dtype": type_name(dtype), **sources}
 
-        return self._recorder.plan(group, _getframe(1), what, describe)
+        to = layout.ANY_SOURCE if any_source else rank, layout.ANY_TAG if any_tag else tag
+        return self._recorder.route(group, (name, dtype), describe, mode, kind, *to)
 
-    def _begin_send(self, plan: Plan, mode: int, dest: Any, tag: Any) -> Entry | None:
-        group = plan.group
-        if type(dest) is not int or type(tag) is not int:
-            dest, tag = _whole_numbers(dest, tag)
-        flow = group.outbound.get((dest, tag))
-        if flow is not None:
-            # No other thread can run within this statement, which calls nothing.
-            self._words[flow.word] = number = self._words[flow.word] + 1
-            if flow.dtype is not plan.dtype or flow.thread != plan.thread:
-                flow.turn(plan, number)
-        elif 0 <= dest < len(group.peers) and 0 <= tag <= _MAX_TAG:
-            number = self._recorder.open_flow(plan, dest, tag, SENT_WORD)
-        else:
-            return None
-        return self._enter(plan, mode, SEND, group.peers[dest], tag, number)
-
-    def _begin_receive(self, plan: Plan, mode: int, source: Any, tag: Any) -> Entry | None:
-        peers = plan.group.peers
-        if type(source) is not int or type(tag) is not int:
-            source, tag = _whole_numbers(source, tag)
-        if 0 <= source < len(peers):
-            peer = peers[source]
-        elif source == _ANY_SOURCE:
-            peer = layout.ANY_SOURCE
-        else:
-            return None
-        if 0 <= tag <= _MAX_TAG:
-            return self._enter(plan, mode, RECV, peer, tag, 0)
-        return self._enter(plan, mode, RECV, peer, layout.ANY_TAG, 0) if tag == _ANY_TAG else None
-
-    def _abandon_send(self, entry: Entry, dest: Any, tag: Any, error: BaseException) -> None:
-        flow = entry.plan.group.outbound.get((int(dest), int(tag)))
-        if flow is not None:
-            flow.in_order = False
-            # An interrupt may have come after the message had gone.
-            self._words[flow.word] -= isinstance(error, Exception)
-        self._recorder.fail(entry)
-
-    def _abandon_receive(self, entry: Entry) -> None:
-        # Whether it took a message is not known, so later ones cannot be paired by their numbers.
-        for flow in list(entry.plan.group.inbound.values()):
+    def _abandon(self, entry: Entry) -> None:
+        # Whether a message has passed is not known, so later ones cannot be paired by their numbers.
+        group = entry.plan.group
+        for flow in list((group.inbound if entry.route.kind == RECV else group.outbound).values()):
             flow.in_order = False
         self._recorder.fail(entry)
 
-    def _keep(self, request: Any, group: Communicator, start: Callable[[], Posted]) -> None:
+    def _keep(self, request: Any, comm: Any, kind: int, *call: Any) -> None:
+        group = self._groups.get(comm.handle)
+        if group is None or (route := self._route(group, UNWATCHED, kind, *call)) is None:
+            return
+
         def on_free() -> None:
             group.persistent -= 1
 
         group.persistent += 1
-        self._pending.keep(request, start, on_free)
+        self._pending.persistent[request.handle] = (route, on_free)
 
     def _untracked(self, name: str, blocks: bool, method: Method, *args: Any) -> Any:
         return self._recorder.unseen(name, method, args, {}) if blocks else method(*args)
@@ -342,22 +349,6 @@ class _Wrappers:
             return (method if standard else synchronous)(comm, *args)
 
         return send
-
-
-def _whole_numbers(rank: Any, tag: Any) -> tuple[int, int]:
-    try:
-        return operator.index(rank), operator.index(tag)
-    except TypeError:
-        return MPI.PROC_NULL, 0
-
-
-def _is_null(rank: Any) -> bool:
-    return _whole_numbers(rank, 0)[0] == MPI.PROC_NULL
-
-
-def _certain(entry: Entry | None) -> Entry:
-    assert entry is not None, "MPI has accepted the rank and the tag"
-    return entry
 
 
 def _named(function: Any, required: bool = False, data: str = "data") -> Method:

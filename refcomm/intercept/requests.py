@@ -10,9 +10,10 @@ from typing import Any
 from mpi4py import MPI
 
 from refcomm.intercept.patching import Method, original, patch
-from refcomm.intercept.pending import Pending, Posted
+from refcomm.intercept.pending import Pending
 from refcomm.intercept.recorder import Recorder
-from refcomm.records.layout import BLOCKED, POLLED, UNWATCHED
+from refcomm.intercept.routes import Entry
+from refcomm.records.layout import BLOCKED, POLLED, RECV, UNWATCHED
 
 
 def install(recorder: Recorder, pending: Pending) -> None:
@@ -38,53 +39,54 @@ class _Wrappers:
         self._is_complete: Callable[[Any], bool] = original(MPI.Request, "Get_status")
 
     def wait(self, method: Method) -> Method:
-        name, pending, watch = f"Request.{method.__name__}", self._pending, self._watch
+        name, pending = f"Request.{method.__name__}", self._pending
+        block, finish = self._recorder.block, self._recorder.finish
 
         def wait(request: Any, status: Any = None) -> Any:
-            posted = pending.take(request, request.handle)
-            if posted is None:
+            entry = pending.take(request, request.handle)
+            if entry is None:
                 if not request or self._is_over(request):
                     return method(request, status)
                 return self._recorder.unseen(name, method, (request, status), {})
-            if status is None and posted.needs_status:
+            if status is None and (entry.route.is_wild or entry.cancelled):
                 status = MPI.Status()
-            if not posted.cancelled:
-                watch(posted.entry, BLOCKED, True)
+            if not entry.cancelled:
+                block(entry)
             try:
                 result = method(request, status)
             except BaseException:
-                self._after_error(request, posted)
+                self._after_error(request, entry)
                 raise
-            pending.finish(posted, status)
+            finish(entry, status)
             return result
 
         return wait
 
     def test(self, method: Method) -> Method:
-        pending, pickles = self._pending, method.__name__.islower()
+        pending, finish, pickles = self._pending, self._recorder.finish, method.__name__.islower()
 
         def test(request: Any, status: Any = None) -> Any:
-            posted = pending.take(request, handle := request.handle)
-            if posted is None:
+            entry = pending.take(request, handle := request.handle)
+            if entry is None:
                 return method(request, status)
-            if status is None and posted.needs_status:
+            if status is None and entry.needs_status:
                 status = MPI.Status()
             try:
                 result = method(request, status)
             except BaseException:
-                self._after_error(request, posted)
+                self._after_error(request, entry)
                 raise
             if result[0] if pickles else result:
-                pending.finish(posted, status)
+                finish(entry, status)
             else:
-                self._note_poll(posted)
-                pending.by_handle[handle] = posted
+                self._note_poll(entry)
+                pending.by_handle[handle] = entry
             return result
 
         return test
 
     def several(self, method: Method, form: str, waits: bool) -> Method:
-        name, pending = f"Request.{method.__name__}", self._pending
+        name, pending, finish = f"Request.{method.__name__}", self._pending, self._recorder.finish
 
         def run(cls: type, requests: Any, status: Any) -> Any:
             if not isinstance(requests, (list, tuple)):
@@ -96,7 +98,7 @@ class _Wrappers:
             except AttributeError:
                 return method(cls, requests, status)
             taken = list(map(pending.take, requests, handles))
-            if status is None and any(posted.needs_status for posted in taken if posted):
+            if status is None and any(entry.needs_status for entry in taken if entry):
                 status = MPI.Status() if form == "any" else []
             try:
                 if not waits:
@@ -107,19 +109,19 @@ class _Wrappers:
                 else:
                     result = self._await_any(name, requests, taken, lambda: method(cls, requests, status))
             except BaseException:
-                for request, posted in zip(requests, taken, strict=True):
-                    if posted is not None:
-                        self._after_error(request, posted)
+                for request, entry in zip(requests, taken, strict=True):
+                    if entry is not None:
+                        self._after_error(request, entry)
                 raise
             for position, index in enumerate(_completed(form, waits, result, len(taken))):
-                if (posted := taken[index]) is not None:
+                if (entry := taken[index]) is not None:
                     taken[index] = None
-                    pending.finish(posted, _status_at(status, position) if posted.needs_status else None)
-            for handle, posted in zip(handles, taken, strict=True):
-                if posted is not None:
+                    finish(entry, _status_at(status, position) if entry.needs_status else None)
+            for handle, entry in zip(handles, taken, strict=True):
+                if entry is not None:
                     if not waits:
-                        self._note_poll(posted)
-                    pending.by_handle[handle] = posted
+                        self._note_poll(entry)
+                    pending.by_handle[handle] = entry
             return result
 
         def with_status(cls: type, requests: Any, status: Any = None) -> Any:
@@ -132,19 +134,19 @@ class _Wrappers:
 
     def cancel(self, method: Method) -> Method:
         def cancel(request: Any) -> None:
-            if posted := self._pending.by_handle.get(request.handle):
-                posted.cancelled = True
+            if entry := self._pending.by_handle.get(request.handle):
+                entry.cancelled, entry.is_plain = True, False
             method(request)
 
         return cancel
 
     def free(self, method: Method) -> Method:
         def free(request: Any) -> None:
-            posted = self._pending.take(request, request.handle)
+            entry = self._pending.take(request, request.handle)
             kept = self._pending.persistent.pop(request.handle, None)
             # A receive that was not cancelled will still take a message, so its entry stays open.
-            if posted and (posted.source is None or posted.cancelled or self._is_over(request)):
-                self._pending.finish(posted)
+            if entry and (entry.route.kind != RECV or entry.cancelled or self._is_over(request)):
+                self._recorder.finish(entry, None)
             if kept:
                 kept[1]()
             method(request)
@@ -168,10 +170,9 @@ class _Wrappers:
 
     def _note_start(self, request: Any) -> None:
         if self._recorder.is_active and (kept := self._pending.persistent.get(request.handle)):
-            self._pending.add(request, kept[0]())
+            self._pending.add(request, kept[0].begin())
 
-    def _note_poll(self, posted: Posted) -> None:
-        entry = posted.entry
+    def _note_poll(self, entry: Entry) -> None:
         entry.polled = monotonic_ns()
         if entry.mode != POLLED:
             self._watch(entry, POLLED, True)
@@ -183,28 +184,26 @@ class _Wrappers:
         except MPI.Exception:
             return True
 
-    def _await_each(self, name: str, requests: Sequence[Any], taken: list[Posted | None]) -> None:
+    def _await_each(self, name: str, requests: Sequence[Any], taken: list[Entry | None]) -> None:
         """Inside Waitall, a request that is complete would look like one that holds the rank up. So wait here."""
         is_over = self._is_over
-        for request, posted in zip(requests, taken, strict=True):
+        for request, entry in zip(requests, taken, strict=True):
             if is_over(request) or not self._recorder.is_active:
                 continue
-            entry = posted.entry if posted else self._recorder.enter_unseen(name)
-            self._watch(entry, BLOCKED, True)
+            waited = entry or self._recorder.enter_unseen(name)
+            self._recorder.block(waited)
             try:
                 while not is_over(request):
                     pass
             finally:
-                if posted:
+                if entry:
                     self._watch(entry, UNWATCHED)
                 else:
-                    self._recorder.leave(entry)
+                    self._recorder.leave(waited)
 
-    def _await_any(
-        self, name: str, requests: Sequence[Any], taken: list[Posted | None], wait: Callable[[], Any]
-    ) -> Any:
-        entries = [posted.entry for posted in taken if posted]
-        others = any(posted.cancelled if posted else request for request, posted in zip(requests, taken, strict=True))
+    def _await_any(self, name: str, requests: Sequence[Any], taken: list[Entry | None], wait: Callable[[], Any]) -> Any:
+        entries = list(filter(None, taken))
+        others = any(entry.cancelled if entry else request for request, entry in zip(requests, taken, strict=True))
         self._pending.alternatives[get_ident()] = max(0, len(entries) + others - 1)
         # All at once, or the watchdog could see a hopeless request without the one that will end the wait.
         with self._recorder.tracker.lock:
@@ -221,12 +220,12 @@ class _Wrappers:
                     self._recorder.leave(unseen)
             del self._pending.alternatives[get_ident()]
 
-    def _after_error(self, request: Any, posted: Posted) -> None:
+    def _after_error(self, request: Any, entry: Entry) -> None:
         if request and not self._is_over(request):
-            self._watch(posted.entry, UNWATCHED)
-            self._pending.by_handle[request.handle] = posted
+            self._watch(entry, UNWATCHED)
+            self._pending.by_handle[request.handle] = entry
         else:
-            self._pending.finish(posted)
+            self._recorder.finish(entry, None)
 
 
 def _completed(form: str, waits: bool, result: Any, count: int) -> Sequence[int]:

@@ -19,7 +19,8 @@ from refcomm.config import NO_TIMEOUT, Settings
 from refcomm.intercept.audit import Audit
 from refcomm.intercept.check import Check
 from refcomm.intercept.pending import Pending
-from refcomm.intercept.recorder import Entry, Recorder
+from refcomm.intercept.recorder import Recorder
+from refcomm.intercept.routes import Entry
 from refcomm.launch import Launch
 from refcomm.monitor.dropbox import Dropbox
 from refcomm.monitor.failure import report

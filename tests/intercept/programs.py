@@ -66,7 +66,7 @@ def hidden_collective():
 
 
 def another_root():
-    comm.Bcast(np.zeros(1), root=(rank + 1) % size if last else 0)  # at: other root
+    comm.Bcast(np.zeros(1), root=1 if last else 0)  # at: other root
     for _ in range(20):
         MPI.COMM_SELF.Barrier()
 
@@ -117,7 +117,7 @@ def ring_of_waits():
     if rank == 0:
         from mpi4py.util import pkl5
 
-        pkl5.Intracomm(comm).recv(source=following)  # at: pkl5
+        pkl5.Intracomm(comm).recv(source=following, tag=0)  # at: pkl5
     elif rank == 1:
         MPI.Request.Waitall([comm.isend(1, 0, tag=5), comm.Irecv(data, following)])  # at: waitall
     elif rank == 2:
