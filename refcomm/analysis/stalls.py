@@ -169,7 +169,8 @@ def _absence(graph: WaitGraph, kind: str, awaited: dict[int, Wait]) -> Finding:
     ]
     first = run.records.get(culprits[0])
     if kind == "missing" and first and first.identity.get("intercepted"):
-        lines.append(f"  rank {first.rank} is computing, or inside MPI that refcomm cannot see, such as a C library's")
+        if not any(call.is_open and call.mode == layout.POLLED for call in first.calls):
+            lines.append(f"  rank {first.rank} is computing, or in MPI that refcomm cannot see, such as a C library's")
         lines += _stack_of(first)
     elif kind == "missing" and first and len(first.state.get("stack") or ()) > 1:
         lines += _stack_of(first)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Callable
 from sys import _getframe
@@ -24,6 +25,27 @@ from refcomm.records.layout import BLOCKED, COLLECTIVE, UNWATCHED
 # Given the call's result, its open entry and its communicator, and in charge of ending the entry.
 Sequel = Callable[[Any, Entry, Any], None]
 
+# Blocking collectives get a wrapper with the method's own parameters, as *args would add a third to its time.
+_REPEAT = """
+def repeat(self, {parameters}):
+    frame = _getframe(1)
+    try:
+        key = (id(frame.f_code), frame.f_lasti, get_ident(), name, {summary})
+        route = groups[self.handle].routes[key]
+    except Exception:
+        route = None
+    if route is None:
+        return general(self, {parameters})
+    entry = route.begin()
+    try:
+        result = method(self, {parameters})
+    except BaseException as error:
+        give_up(entry, error)
+        raise
+    leave(entry)
+    return result
+"""
+_GENERATED = os.path.join(os.path.dirname(__file__), "<collective>")
 _CLASSES = (MPI.Comm, MPI.Intracomm, MPI.Topocomm)
 _REDUCE_ON_A_DUPLICATE = ("reduce", "allreduce", "scan", "exscan")
 _REFUSALS = (BufferError, LookupError, NotImplementedError, OverflowError, TypeError, ValueError)
@@ -40,7 +62,7 @@ def install(recorder: Recorder, pending: Pending, check: Check | None) -> None:
     def prepare(request: Any, entry: Entry, comm: Any) -> None:
         # Ranks may start their persistent collectives in different orders, so each counts in a group of its own.
         parent, family = entry.ledger, entry.signature.spec["op"].removesuffix("_init")
-        group = recorder.groups.open(f"{parent.name}.{entry.read('collective_seq')}", f"{family}_init", parent.ranks)
+        group = recorder.groups.open(entry.plan.group.name_child(), f"{family}_init", parent.ranks)
         recorder.leave(entry)
         spec = {"op": f"persistent {family}", "backend": "mpi"}
         route = recorder.route(group, (), lambda: spec, UNWATCHED, COLLECTIVE)
@@ -78,6 +100,12 @@ def tracked(
     groups, leave, read, name = recorder.groups.by_handle, recorder.leave, call.read, call.name
     duplicates = name in _REDUCE_ON_A_DUPLICATE and _reduces_on_a_duplicate()
 
+    repeats = sequel is None and check is None and (name in specs.BUFFER_READERS or name in specs.OBJECT_READERS)
+    depth = 1 + repeats
+
+    def give_up(entry: Entry, error: BaseException) -> None:
+        _give_up(recorder, entry, error, pickles=name.islower())
+
     def learn(group: Communicator, comm: Any, summary: specs.Summary) -> Route:
         what = (name, summary)
         return recorder.route(group, what, lambda: specs.describe(call, summary, group, comm), mode, COLLECTIVE)
@@ -88,7 +116,7 @@ def tracked(
             if mode == BLOCKED:
                 return recorder.unseen(name, method, (self, *args), kwargs)
             return method(self, *args, **kwargs)
-        frame = _getframe(1)
+        frame = _getframe(depth)
         try:
             key = (id(frame.f_code), frame.f_lasti, get_ident(), name, read(*args, **kwargs))
             route = group.routes.get(key)
@@ -103,7 +131,7 @@ def tracked(
                 meet_before_duplicating(self, group)
             result = method(self, *args, **kwargs)
         except BaseException as error:
-            _give_up(recorder, entry, error, pickles=name.islower())
+            give_up(entry, error)
             raise
         if sequel is None:
             leave(entry)
@@ -111,7 +139,17 @@ def tracked(
             sequel(result, entry, self)
         return result
 
-    return wrapper
+    if not repeats:
+        return wrapper
+    parameters = list(inspect.signature(method).parameters.values())[1:]
+    names = ", ".join(parameter.name for parameter in parameters)
+    summary = "nothing" if read is specs.no_data else f"read({names})"
+    scope: dict[str, Any] = {"_getframe": _getframe, "get_ident": get_ident, "nothing": specs.no_data(), "name": name}
+    scope |= {"groups": groups, "read": read, "method": method, "general": wrapper, "leave": leave, "give_up": give_up}
+    exec(compile(_REPEAT.format(parameters=names, summary=summary), _GENERATED, "exec"), scope)
+    repeat: Method = scope["repeat"]
+    repeat.__defaults__ = tuple(item.default for item in parameters if item.default is not item.empty)
+    return repeat
 
 
 def _give_up(recorder: Recorder, entry: Entry, error: BaseException, pickles: bool) -> None:

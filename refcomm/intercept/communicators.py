@@ -24,7 +24,7 @@ class Communicator:
     """`peers` are the global ranks that this rank can address: the other side's, on an intercommunicator."""
 
     __slots__ = (
-        *("has_context", "inbound", "is_inter", "is_uncertain", "journal", "ledger", "outbound", "peers"),
+        *("children", "has_context", "inbound", "is_inter", "is_uncertain", "journal", "ledger", "outbound", "peers"),
         *("persistent", "plans", "rank", "routes"),
     )
 
@@ -39,11 +39,16 @@ class Communicator:
         # By the peer's rank in the communicator, and the tag.
         self.outbound: dict[tuple[int, int], Flow] = {}
         self.inbound: dict[tuple[int, int], Flow] = {}
-        self.persistent = 0
+        self.children = self.persistent = 0
         # Whether mpi4py has made the private duplicate that some of its methods use.
         self.has_context = False
         # Whether a call failed in a way that leaves it open if the other ranks saw it.
         self.is_uncertain = False
+
+    def name_child(self) -> str:
+        """Every member calls this for each communicator that is made from this one, whether it joins or not."""
+        self.children += 1
+        return f"{self.ledger.name}.{self.children}"
 
 
 class Communicators:

@@ -31,7 +31,7 @@ def install(recorder: Recorder, pending: Pending, check: Check | None) -> None:
     groups = recorder.groups
 
     def adopt(comm: Any, entry: Entry, parent: Any) -> None:
-        name, op = _child_name(entry), entry.signature.spec["op"]
+        name, op = entry.plan.group.name_child(), entry.signature.spec["op"]
         size = len(entry.ledger.ranks)
         recorder.leave(entry)
         if comm and (members := groups.members(comm)):
@@ -43,7 +43,7 @@ def install(recorder: Recorder, pending: Pending, check: Check | None) -> None:
         comm, request = result
         # A program that also uses refcomm's own API has those calls tracked there.
         if not is_own(_getframe(2).f_code.co_filename):
-            group = groups.open(_child_name(entry), "Idup", entry.ledger.ranks, entry.plan.group.peers)
+            group = groups.open(entry.plan.group.name_child(), "Idup", entry.ledger.ranks, entry.plan.group.peers)
             groups.by_handle[comm.handle] = group
             entry.is_plain, entry.then = False, lambda: groups.attach(comm, group) if comm else None
         pending.add(request, entry)
@@ -61,10 +61,6 @@ def install(recorder: Recorder, pending: Pending, check: Check | None) -> None:
     for name in ("_commctx_intra", "_commctx_inter"):
         if hasattr(MPI, name):
             setattr(MPI, name, _private_duplicate(getattr(MPI, name), recorder, check))
-
-
-def _child_name(entry: Entry) -> str:
-    return f"{entry.ledger.name}.{entry.read('collective_seq')}"
 
 
 def _among_members(method: Method, recorder: Recorder) -> Method:

@@ -63,6 +63,8 @@ def brief(argument: Any) -> Any:
         return None
     try:
         if isinstance(argument, (list, tuple)):
+            if len(argument) == 2 and type(array := argument[0]) is ndarray and type(argument[1]) is MPI.Datatype:
+                return array.dtype, array.nbytes, _NAMED.get(argument[1].handle) or _of_datatype(argument[1])
             return *_memory(argument[0]), *map(_frozen, argument[1:])
         return _memory(argument)
     except Exception:

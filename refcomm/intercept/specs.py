@@ -43,7 +43,12 @@ def _rooted(sendbuf: Any, recvbuf: Any, root: Any = 0, info: Any = None) -> Summ
 
 
 def _exchange(sendbuf: Any, recvbuf: Any, info: Any = None) -> Summary:
-    return brief(sendbuf), brief(recvbuf), None, None
+    return (
+        (sendbuf.dtype, sendbuf.nbytes) if type(sendbuf) is ndarray else brief(sendbuf),
+        (recvbuf.dtype, recvbuf.nbytes) if type(recvbuf) is ndarray else brief(recvbuf),
+        None,
+        None,
+    )
 
 
 def _reduce(sendbuf: Any, recvbuf: Any, op: Any = _SUM, root: Any = 0, info: Any = None) -> Summary:

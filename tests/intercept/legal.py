@@ -121,9 +121,9 @@ def persistent_in_any_order():
 
 @case
 def requests():
-    results = []
+    results = [comm.sendrecv(rank, left, source=right)]
     for finish in ("waitall", "waitany", "waitsome", "testall", "testany", "testsome"):
-        pending = [comm.irecv(), comm.isend(obj=finish, dest=np.int64(right), tag=3), MPI.REQUEST_NULL]
+        pending = [comm.irecv(tag=3), comm.isend(obj=finish, dest=np.int64(right), tag=3), MPI.REQUEST_NULL]
         while any(pending):
             getattr(MPI.Request, finish)(pending)
         comm.Barrier()
@@ -134,8 +134,8 @@ def requests():
     unwanted = comm.Irecv(bytearray(1), tag=99)
     unwanted.Cancel()
     unwanted.Wait(status := MPI.Status())
-    sent = comm.isend(rank, right)
-    return results, status.Is_cancelled(), comm.probe(), comm.mprobe().recv(), sent.wait(), comm.sendrecv(rank, left)
+    sent = comm.isend(rank, right, 6)
+    return results, status.Is_cancelled(), comm.probe(tag=6), comm.mprobe(tag=6).recv(), sent.wait()
 
 
 @case
@@ -153,7 +153,8 @@ def derived_communicators():
 
 @case
 def errors_on_one_rank():
-    errors = rank or [
+    """Under --check, where a refused call has already been compared, on every rank."""
+    errors = (rank if sys.argv[1] == "THREAD_MULTIPLE" else 0) or [
         error_of(comm.Allreduce, 1, 2),
         error_of(comm.Bcast, np.zeros(1), root=size),
         error_of(comm.Send, np.zeros(1), size),

@@ -119,7 +119,7 @@ def ring_of_waits():
 
         pkl5.Intracomm(comm).recv(source=following, tag=0)  # at: pkl5
     elif rank == 1:
-        MPI.Request.Waitall([comm.isend(1, 0, tag=5), comm.Irecv(data, following)])  # at: waitall
+        MPI.Request.Waitall([comm.isend(1, 3, tag=5), comm.Irecv(data, following)])  # at: waitall
     elif rank == 2:
         requests = [comm.Recv_init(data, following, tag) for tag in (1, 2)]  # at: persistent
         MPI.Prequest.Startall(requests)

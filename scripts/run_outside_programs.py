@@ -1,0 +1,129 @@
+"""Run other projects' mpi4py programs with and without `refcomm run`, and compare.
+
+python scripts/run_outside_programs.py [--ranks N] [NAME ...]
+
+Each must give the same results, raise no alarm, and have calls tracked. They are downloaded to build/outside.
+"""
+
+import argparse
+import importlib.metadata
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+
+from tests import jobs  # noqa: E402
+
+FOLDER = ROOT / "build" / "outside"
+LIBRARIES = FOLDER / f"libraries-{sys.implementation.cache_tag}"
+LIMIT = 900
+# Without their requirements, which would bring a second mpi4py and NumPy.
+PACKAGES = ["pylops-mpi==0.8.0", "pylops==2.9.0", "scipy==1.17.1", "schwimmbad==0.4.2", "dill"]
+COMMUNICATION_TESTS = "^test_(cco_|p2p_|comm|request|grequest|msg|util_pkl5|subclass|objmodel|attributes|exceptions)"
+
+FUTURES = """
+from mpi4py.futures import MPIPoolExecutor
+if __name__ == "__main__":
+    with MPIPoolExecutor() as pool:
+        print("result", sum(pool.map(pow, range(200), [3] * 200)))
+"""
+PYLOPS = """
+import numpy as np, pylops, pylops_mpi
+from mpi4py import MPI
+rank, size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+matrix = np.random.default_rng(rank).normal(size=(30, 20))
+blocks = pylops_mpi.MPIBlockDiag([pylops.MatrixMult(matrix)])
+truth = pylops_mpi.DistributedArray.to_dist(np.sin(np.arange(20.0 * size)))
+found = pylops_mpi.cgls(blocks, blocks @ truth, x0=truth.zeros_like(), niter=40)[0]
+slope = pylops_mpi.MPIFirstDerivative(20 * size) @ found
+results = found.asarray().round(6).tolist(), slope.asarray().round(6).tolist()
+if rank == 0:
+    print("result", results)
+"""
+SCHWIMMBAD = """
+import math, schwimmbad
+with schwimmbad.MPIPool() as pool:
+    print("result", pool.map(math.factorial, range(20)))
+"""
+
+
+def pip(*arguments):
+    subprocess.run([sys.executable, "-m", "pip", *map(str, arguments), "--quiet", "--no-deps"], check=True)
+
+
+def mpi4py_tests():
+    version = importlib.metadata.version("mpi4py")
+    source = FOLDER / f"mpi4py-{version}"
+    if not source.exists():
+        pip("download", "--no-binary", "mpi4py", "--dest", FOLDER, f"mpi4py=={version}")
+        with tarfile.open(FOLDER / f"{source.name}.tar.gz") as archive:
+            archive.extractall(FOLDER, filter="data")
+    arguments = [source / "test" / "main.py", "--no-builddir", "--quiet", "-i", COMMUNICATION_TESTS]
+    return arguments, r"Ran \d+ tests|(?:OK|FAILED)(?: \([\w=, ]+\))?|(?:ERROR|FAIL): \w+ \([\w.]+\)"
+
+
+def program(name, text, needs_libraries=True):
+    if needs_libraries and not LIBRARIES.exists():
+        pip("install", "--target", LIBRARIES, *PACKAGES)
+    path = FOLDER / f"use_{name}.py"
+    path.write_text(text)
+    return path
+
+
+# Each gives the arguments for Python, and a pattern for the results in the output.
+PROGRAMS = {
+    "mpi4py-tests": mpi4py_tests,
+    "helloworld": lambda: (["-m", "mpi4py.bench", "helloworld"], r"Hello.*"),
+    "ringtest": lambda: (["-m", "mpi4py.bench", "ringtest", "-l", 100], r"time for \d+ loops|\(\d+ processes.*"),
+    "pingpong": lambda: (["-m", "mpi4py.bench", "pingpong", "-n", 4096, "-l", 20, "-s", 2], r"(?m)^ *\d+ "),
+    "futures": lambda: (["-m", "mpi4py.futures", program("futures", FUTURES, False)], r"result.*"),
+    "pylops-mpi": lambda: ([program("pylops", PYLOPS)], r"result.*"),
+    "schwimmbad": lambda: ([program("schwimmbad", SCHWIMMBAD)], r"result.*"),
+}
+
+
+def compare(name, ranks):
+    """What is wrong, if anything is."""
+    arguments, pattern = PROGRAMS[name]()
+    results = []
+    for way, lead in (("plain", []), ("tracked", ["-m", "refcomm", "run"])):
+        folder = FOLDER / "runs" / f"{name}-{way}"
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        settings = {"PYTHONPATH": f"{ROOT}:{LIBRARIES}", "REFCOMM_DIR": folder / "records"}
+        job = jobs.run(ranks, [*lead, *arguments], folder, LIMIT, **settings)
+        results.append((job.status, sorted(re.findall(pattern, job.output))))
+    if results[0] != results[1] or results[0][0] or not results[0][1]:
+        return f"without refcomm: {results[0]}\nwith it: {results[1]}"
+    if alarms := re.findall(r"refcomm: .*", job.output):
+        return "\n".join(alarms)
+    report = jobs.analyze(folder / "records")
+    if report["findings"] or not report["calls"]:
+        return f"refcomm analyze says {report}"
+    print(f"{name}: the same results, no alarm, {report['calls']} calls tracked", flush=True)
+    return None
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of: {', '.join(PROGRAMS)}")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(PROGRAMS):
+        parser.error(f"no such program: {', '.join(unknown)}")
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    failed = False
+    for name in options.names or PROGRAMS:
+        if problem := compare(name, options.ranks):
+            failed = True
+            print(f"{name}: FAILED; see {FOLDER / 'runs'}\n{problem}", flush=True)
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
