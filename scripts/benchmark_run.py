@@ -14,7 +14,7 @@ from mpi4py import MPI
 comm = MPI.COMM_WORLD
 left, right = (comm.rank - 1) % comm.size, (comm.rank + 1) % comm.size
 data, room = np.zeros(2, np.float32), np.zeros(2, np.float32)
-ROUNDS, LOOPS = 31, 2000
+ROUNDS, LOOPS = 41, 5040
 
 
 def methods(tracked):
@@ -91,13 +91,13 @@ def microseconds(case, calls, tracked):
 
 
 def main():
-    lines = [f"{MPI.get_vendor()[0]}, {comm.size} rank(s), 8 bytes, microseconds a call"]
-    lines.append(f"{'':26}{'mpi4py':>8}{'tracked':>9}{'added':>7}{'ratio':>7}")
+    lines = [f"{MPI.get_vendor()[0]}, {comm.size} rank(s), 8 bytes, microseconds a call, best round"]
+    lines.append(f"{'':26}{'mpi4py':>8}{'tracked':>9}{'added':>7}{'ratio':>7}{'added, median':>15}")
     for name, (case, calls) in CASES.items():
         rounds = [[microseconds(case, calls, tracked) for tracked in (False, True)] for _ in range(ROUNDS)]
-        plain, ours = map(statistics.median, zip(*rounds, strict=True))
-        added = statistics.median(after - before for before, after in rounds)
-        lines.append(f"{name:26}{plain:8.2f}{ours:9.2f}{added:7.2f}{ours / plain:7.1f}")
+        plain, ours = map(min, zip(*rounds, strict=True))
+        typical = statistics.median(after - before for before, after in rounds)
+        lines.append(f"{name:26}{plain:8.2f}{ours:9.2f}{ours - plain:7.2f}{ours / plain:7.1f}{typical:15.2f}")
     if comm.rank == 0:
         print(*lines, sep="\n")
 

@@ -23,7 +23,7 @@ FOLDER = ROOT / "build" / "outside"
 LIBRARIES = FOLDER / f"libraries-{sys.implementation.cache_tag}"
 LIMIT = 900
 # Without their requirements, which would bring a second mpi4py and NumPy.
-PACKAGES = ["pylops-mpi==0.8.0", "pylops==2.9.0", "scipy==1.17.1", "schwimmbad==0.4.2", "dill"]
+PACKAGES = ["mpipartition==1.5.0", "numba", "llvmlite"]
 COMMUNICATION_TESTS = "^test_(cco_|p2p_|comm|request|grequest|msg|util_pkl5|subclass|objmodel|attributes|exceptions)"
 
 FUTURES = """
@@ -32,23 +32,15 @@ if __name__ == "__main__":
     with MPIPoolExecutor() as pool:
         print("result", sum(pool.map(pow, range(200), [3] * 200)))
 """
-PYLOPS = """
-import numpy as np, pylops, pylops_mpi
-from mpi4py import MPI
-rank, size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
-matrix = np.random.default_rng(rank).normal(size=(30, 20))
-blocks = pylops_mpi.MPIBlockDiag([pylops.MatrixMult(matrix)])
-truth = pylops_mpi.DistributedArray.to_dist(np.sin(np.arange(20.0 * size)))
-found = pylops_mpi.cgls(blocks, blocks @ truth, x0=truth.zeros_like(), niter=40)[0]
-slope = pylops_mpi.MPIFirstDerivative(20 * size) @ found
-results = found.asarray().round(6).tolist(), slope.asarray().round(6).tolist()
-if rank == 0:
+MPIPARTITION = """
+import mpipartition, numpy as np
+partition = mpipartition.Partition(dimensions=1, create_neighbor_topo=True)
+points = dict(zip("xyz", np.random.default_rng(partition.rank).random((3, 1000))))
+own = mpipartition.distribute(partition, 1.0, points, ["x"])
+padded = mpipartition.overload(partition, 1.0, own, 0.1, ["x"])
+results = partition.comm.gather((len(own["x"]), len(padded["x"]), padded["y"].sum()))
+if partition.rank == 0:
     print("result", results)
-"""
-SCHWIMMBAD = """
-import math, schwimmbad
-with schwimmbad.MPIPool() as pool:
-    print("result", pool.map(math.factorial, range(20)))
 """
 
 
@@ -82,8 +74,7 @@ PROGRAMS = {
     "ringtest": lambda: (["-m", "mpi4py.bench", "ringtest", "-l", 100], r"time for \d+ loops|\(\d+ processes.*"),
     "pingpong": lambda: (["-m", "mpi4py.bench", "pingpong", "-n", 4096, "-l", 20, "-s", 2], r"(?m)^ *\d+ "),
     "futures": lambda: (["-m", "mpi4py.futures", program("futures", FUTURES, False)], r"result.*"),
-    "pylops-mpi": lambda: ([program("pylops", PYLOPS)], r"result.*"),
-    "schwimmbad": lambda: ([program("schwimmbad", SCHWIMMBAD)], r"result.*"),
+    "mpipartition": lambda: ([program("mpipartition", MPIPARTITION)], r"result.*"),
 }
 
 

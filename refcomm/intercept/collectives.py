@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from sys import _getframe
 from threading import get_ident
+from time import monotonic_ns
 from typing import Any
 
 import mpi4py
@@ -20,12 +21,12 @@ from refcomm.intercept.pending import Pending
 from refcomm.intercept.recorder import Recorder
 from refcomm.intercept.routes import Entry, Route
 from refcomm.intercept.specs import Collective
-from refcomm.records.layout import BLOCKED, COLLECTIVE, UNWATCHED
+from refcomm.records.layout import BLOCKED, COLLECTIVE, ENDED_WORD, UNWATCHED
 
 # Given the call's result, its open entry and its communicator, and in charge of ending the entry.
 Sequel = Callable[[Any, Entry, Any], None]
 
-# Blocking collectives get a wrapper with the method's own parameters, as *args would add a third to its time.
+# Blocking collectives get a wrapper with the method's own parameters, since *args is slow. It ends as `leave` does.
 _REPEAT = """
 def repeat(self, {parameters}):
     frame = _getframe(1)
@@ -42,7 +43,12 @@ def repeat(self, {parameters}):
     except BaseException as error:
         give_up(entry, error)
         raise
-    leave(entry)
+    if recorder.is_shared or entry.words is not words:
+        leave(entry)
+        return result
+    words[entry.base + {ended}] = monotonic_ns()
+    del open_calls[entry.base]
+    route.spares.append(entry)
     return result
 """
 _GENERATED = os.path.join(os.path.dirname(__file__), "<collective>")
@@ -146,7 +152,9 @@ def tracked(
     summary = "nothing" if read is specs.no_data else f"read({names})"
     scope: dict[str, Any] = {"_getframe": _getframe, "get_ident": get_ident, "nothing": specs.no_data(), "name": name}
     scope |= {"groups": groups, "read": read, "method": method, "general": wrapper, "leave": leave, "give_up": give_up}
-    exec(compile(_REPEAT.format(parameters=names, summary=summary), _GENERATED, "exec"), scope)
+    scope |= {"recorder": recorder, "words": recorder.tracker.writer.words, "open_calls": recorder.tracker.open}
+    scope["monotonic_ns"] = monotonic_ns
+    exec(compile(_REPEAT.format(parameters=names, summary=summary, ended=ENDED_WORD), _GENERATED, "exec"), scope)
     repeat: Method = scope["repeat"]
     repeat.__defaults__ = tuple(item.default for item in parameters if item.default is not item.empty)
     return repeat

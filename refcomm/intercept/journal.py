@@ -13,9 +13,10 @@ from refcomm.records.model import Json
 if TYPE_CHECKING:
     from refcomm.intercept.routes import Plan
 
-PAGE = 4096
+# Many lengths of loop divide this, so that their pages repeat.
+PAGE = 5040
 _TEXT_BUDGET = 16 << 20
-_RUNS_KEPT = 32
+_RUNS_KEPT = 64
 
 
 class Page(NamedTuple):
@@ -55,11 +56,12 @@ def unpack(text: bytes) -> list[agreement.Side]:
 class Journal:
     """One group's collectives on one rank. The hot path only appends to `recent`."""
 
-    __slots__ = ("_shelf", "calls", "last_meeting", "pages", "recent", "texts")
+    __slots__ = ("_last", "_shelf", "calls", "last_meeting", "pages", "recent", "texts")
 
     def __init__(self, shelf: Shelf) -> None:
         self._shelf = shelf
         self.recent: list[Plan] = []
+        self._last: list[Plan] = []
         self.pages: list[Page] = []
         self.texts: list[bytes | None] = []
         self.calls = 0
@@ -70,6 +72,17 @@ class Journal:
         plans = self.recent
         if not plans:
             return
+        if plans == self._last:
+            self.pages.append(self.pages[-1])
+            self.texts.append(self.texts[-1])
+            self.last_meeting += PAGE * (self.last_meeting > self.calls - PAGE)
+        else:
+            self._summarise(plans)
+            self._last = plans.copy() if len(plans) == PAGE else []
+        self.calls += len(plans)
+        plans.clear()
+
+    def _summarise(self, plans: list[Plan]) -> None:
         counts = Counter(plans)
         digest = hash(tuple([plan.fingerprint for plan in plans]))
         balance = 0
@@ -79,8 +92,6 @@ class Journal:
         self.texts.append(self._shelf.store(plans, list(counts)))
         if meetings := {plan for plan in counts if transfers.synchronises(plan.signature.spec)}:
             self.last_meeting = self.calls + next(n for n in range(len(plans), 0, -1) if plans[n - 1] in meetings)
-        self.calls += len(plans)
-        plans.clear()
 
 
 def _is_lenient(spec: Json) -> bool:
@@ -91,7 +102,7 @@ def _is_lenient(spec: Json) -> bool:
 
 
 class Flow:
-    """The types of the messages with one peer and tag, in one direction. Only a change of type costs anything."""
+    """The types of the messages with one peer and tag, in one direction. Only a change of plan costs anything."""
 
     __slots__ = ("count", "in_order", "latest", "places", "plan", "runs", "since", "totals", "word")
 
@@ -104,7 +115,7 @@ class Flow:
         self.in_order = True
         self.totals: Counter[str] = Counter()
         self.places: dict[str, str] = {}
-        # The first changes of type: the number of the message, its type, and the line.
+        # The first changes of plan: the number of the message, its type, and the line.
         self.runs: list[tuple[int, str, str]] = []
 
     def turn(self, plan: Plan) -> None:
@@ -112,7 +123,7 @@ class Flow:
         last = self.plan
         if last is not None and last.thread != plan.thread:
             self.in_order = False
-        if last is None or last.dtype is not plan.dtype:
+        if last is None or last.dtype is not plan.dtype or len(self.runs) < _RUNS_KEPT:
             self._add_up(self.count - 1)
             if len(self.runs) < _RUNS_KEPT or plan.dtype not in self.places:
                 where = plan.site.place.decode(errors="replace")

@@ -14,10 +14,12 @@ from mpi4py import MPI
 
 from refcomm.analysis import wording
 from refcomm.analysis.finding import Finding
+from refcomm.analysis.waits import send_site
 from refcomm.backends.mailbox import Mailbox
 from refcomm.config import NO_TIMEOUT, Settings
 from refcomm.intercept.audit import Audit
 from refcomm.intercept.check import Check
+from refcomm.intercept.communicators import Communicator
 from refcomm.intercept.pending import Pending
 from refcomm.intercept.recorder import Recorder
 from refcomm.intercept.routes import Entry
@@ -38,6 +40,9 @@ from refcomm.runtime import close_record
 # Time for a rank that can still run Python to pass a verdict, before one that cannot ends itself.
 _MUTE_GRACE = 8.0
 _WARNINGS_SHOWN = 8
+
+# A message that nobody took: its group, sender and tag.
+Leftover = tuple[str, int, int]
 
 
 class Session:
@@ -119,7 +124,7 @@ class Session:
         live = self.recorder.groups.live()
         self.recorder.stop()
         _until(self._comm.Ibarrier().Test)
-        self._review(any(comm.Iprobe() or comm.Iprobe() for comm, _ in live))
+        self._review([found for comm, group in live if (found := _leftover(comm, group))])
         if self.check:
             self.check.tidy()
         self._comm.Free()
@@ -132,7 +137,7 @@ class Session:
         self.watchdog.tick()
         return self.watchdog.closed.is_set()
 
-    def _review(self, unreceived: bool) -> None:
+    def _review(self, unreceived: list[Leftover]) -> None:
         groups = self.recorder.groups
         with self.tracker.lock:
             for group in groups.audited.values():
@@ -147,12 +152,19 @@ class Session:
         ]
         if unreceived:
             self.tracker.note(unreceived=True)
-        own = (audit.findings[:3], audit.warnings[:3], loose_ends, unreceived)
+        own = (audit.findings[:3], audit.warnings[:3], loose_ends, unreceived[:3])
         findings, warnings, requests, leftovers = zip(*self._comm.allgather(own), strict=True)
         found = [finding for some in findings for finding in some][:3]
         self._has_mismatch, self._is_troubled = bool(found), bool(found) or not all_finished
         if found:
             self.tracker.keep_verdicts(finding.to_stored_json() for finding in found)
+        sent = [
+            self._describe_send(name, target, tag)
+            for target, some in enumerate(leftovers)
+            for name, source, tag in some
+            if source == self.rank
+        ]
+        unread = self._comm.gather(sent[:3]) if any(leftovers) else None
         if self.rank != 0:
             return
         if found and not self.tracker.failures:
@@ -160,7 +172,15 @@ class Session:
         for warning in [warning for some in warnings for warning in some][:_WARNINGS_SHOWN]:
             say(f"warning: {warning}")
         if all_finished:
-            _list_loose_ends(requests, leftovers)
+            _list_requests(requests)
+        if all_finished and unread:
+            lines = [line for some in unread for line in some][:_WARNINGS_SHOWN]
+            say("\n".join(["warning: messages were sent and never received.", *lines]))
+
+    def _describe_send(self, name: str, target: int, tag: int) -> str:
+        record = self.tracker.read(whole=True)
+        where = f" at {send_site(record, name, target, tag)}" if name in record.groups else ""
+        return f"  rank {self.rank} sent rank {target} a message with tag {tag} on group {name}{where}"
 
     def _close(self, clean: bool) -> None:
         if self._rearm_at < math.inf:
@@ -183,7 +203,16 @@ def _until(condition: Callable[[], object]) -> None:
         time.sleep(min(0.02, 0.0001 + (time.monotonic() - began) / 20))
 
 
-def _list_loose_ends(requests: tuple[list[str], ...], leftovers: tuple[bool, ...]) -> None:
+def _leftover(comm: MPI.Comm, group: Communicator) -> Leftover | None:
+    """MPI is asked, and not the counters, because a C library may have taken what the program sent."""
+    status = MPI.Status()
+    # A probe that finds nothing also drives MPI's progress, so a second one may.
+    if comm.Iprobe(status=status) or comm.Iprobe(status=status):
+        return group.ledger.name, group.peers[status.Get_source()], status.Get_tag()
+    return None
+
+
+def _list_requests(requests: tuple[list[str], ...]) -> None:
     ranks = defaultdict(list)
     for rank, texts in enumerate(requests):
         for text in texts:
@@ -191,5 +220,3 @@ def _list_loose_ends(requests: tuple[list[str], ...], leftovers: tuple[bool, ...
     if ranks:
         lines = [f"  {name_ranks(ranks[text])}: {wording.clip(text)}" for text in list(ranks)[:_WARNINGS_SHOWN]]
         say("\n".join(["warning: requests were never waited for.", *lines]))
-    if receivers := [rank for rank, left in enumerate(leftovers) if left]:
-        say(f"warning: messages were sent to {name_ranks(receivers)} and never received.")

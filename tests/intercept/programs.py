@@ -30,8 +30,8 @@ def through_c(name, *arguments, keep_the_gil=False):
 def silent_mismatches():
     """Each on a communicator of its own, which is freed, and all long gone from the ring by the end."""
     groups = [comm.Dup() for _ in range(3)]
-    for step in range(5000):
-        odd = last and step == 4500
+    for step in range(10_200):
+        odd = last and step == 10_150
         groups[0].Allreduce(MPI.IN_PLACE, np.zeros(4, "i4" if odd else "f4"))  # at: dtype
     groups[1].Iallreduce(MPI.IN_PLACE, data := np.zeros(4), MPI.MAX if rank == 0 else MPI.SUM).Wait()  # at: op
     groups[2].Bcast(data, root=rank if last else 0)  # at: root

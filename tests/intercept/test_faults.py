@@ -37,7 +37,7 @@ def findings_of(job, *texts):
 
 def test_silent_mismatches_after_the_ring_has_wrapped(start):
     job = start("silent_mismatches", 3, REFCOMM_BUFFER_SIZE=20)
-    texts = ("dtype at Allreduce #4501", "int32[4]", "in reduce_op", "in root", at("dtype"), at("op"), at("root"))
+    texts = ("dtype at Allreduce #10151", "int32[4]", "in reduce_op", "in root", at("dtype"), at("op"), at("root"))
     assert findings_of(job, *texts) == [("mismatch", [2]), ("mismatch", [0]), ("mismatch", [2])]
 
 
@@ -120,7 +120,7 @@ def test_loose_ends_are_listed_and_are_no_failure(start):
     job = start("loose_ends", 2).wait()
     assert job.status == 0, job.output
     assert f"ranks 0-1: 3 isend requests from {at('dropped')}" in job.output
-    assert "messages were sent to rank 1 and never received" in job.output
+    assert f"rank 0 sent rank 1 a message with tag 0 on group 0 at {at('dropped')}" in job.output
 
 
 def test_what_only_looks_like_a_fault(start):
