@@ -87,6 +87,8 @@ def program_frames(record: Record) -> list[Json]:
 def is_library(filename: str) -> bool:
     folders = filename.split(os.sep)
     installed = "site-packages" in folders or "dist-packages" in folders or folders[-2:-1] == ["refcomm"]
+    # A Cython module's frames name its source as it was when it was built.
+    installed |= filename.endswith((".pyx", ".pxi"))
     return installed or filename.startswith(("<frozen", *_library_roots()))
 
 

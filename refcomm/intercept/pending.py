@@ -12,6 +12,7 @@ from refcomm.intercept.routes import Entry, Plan, Route
 from refcomm.records.layout import SEND
 
 _MANY = 1024
+_SET_ASIDE_KEPT = 1_000_000
 
 
 class Pending:
@@ -19,8 +20,8 @@ class Pending:
         self._finish = recorder.finish
         self._limit = _MANY
         self.by_handle: dict[int, Entry] = {}
-        # Requests that are no longer followed and have not been waited for, by the id of their Python object.
-        self._set_aside: dict[int, Plan] = {}
+        # Requests that are no longer followed and have not been waited for, by their object's id and handle.
+        self._set_aside: dict[tuple[int, int], Plan] = {}
         self._abandoned: Counter[tuple[str, bytes]] = Counter()
         # For each persistent request, what its starts are recorded as, and what is due when it is freed.
         self.persistent: dict[int, tuple[Route, Callable[[], None]]] = {}
@@ -31,7 +32,7 @@ class Pending:
         entry.owner, handle, by_handle = id(request), request.handle, self.by_handle
         # MPI gives one handle to all requests that were complete at once.
         if handle in by_handle and (earlier := by_handle.pop(handle, None)) is not None:
-            self._put_aside(earlier)
+            self._put_aside(earlier, handle)
         by_handle[handle] = entry
         if len(by_handle) > self._limit:
             self._thin_out()
@@ -40,7 +41,8 @@ class Pending:
         """Stop following a request. It is taken before MPI frees its handle, which another thread may get at once."""
         entry = self.by_handle.get(handle)
         # One that is neither the owner nor set aside is a copy of the program's request.
-        if (entry is None or entry.owner != id(request)) and self._set_aside.pop(id(request), None):
+        if (entry is None or entry.owner != id(request)) and (id(request), handle) in self._set_aside:
+            del self._set_aside[id(request), handle]
             return None
         return self.by_handle.pop(handle, None)
 
@@ -49,18 +51,20 @@ class Pending:
         plans = [*self._set_aside.values(), *(entry.plan for entry in list(self.by_handle.values()))]
         return self._abandoned + Counter(map(_origin, plans))
 
-    def _put_aside(self, entry: Entry) -> None:
+    def _put_aside(self, entry: Entry, handle: int) -> None:
         # An id comes again only when the object that had it is gone.
-        if (gone := self._set_aside.get(entry.owner)) is not None:
+        if (gone := self._set_aside.get((entry.owner, handle))) is not None:
             self._abandoned[_origin(gone)] += 1
-        self._set_aside[entry.owner] = entry.plan
+        self._set_aside[entry.owner, handle] = entry.plan
         self._finish(entry, None)
+        if len(self._set_aside) > _SET_ASIDE_KEPT:
+            self._abandoned[_origin(self._set_aside.popitem()[1])] += 1
 
     def _thin_out(self) -> None:
         """Many programs never wait for their sends. The counters say all that a receiver needs of those."""
         for handle, entry in list(islice(self.by_handle.copy().items(), self._limit // 2)):
             if entry.route.kind == SEND and self.by_handle.pop(handle, None) is not None:
-                self._put_aside(entry)
+                self._put_aside(entry, handle)
         self._limit = max(_MANY, 2 * len(self.by_handle))
 
 

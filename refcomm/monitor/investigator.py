@@ -10,7 +10,7 @@ from refcomm.analysis import wording
 from refcomm.analysis.diagnosis import holds_up_the_program, snapshot_text
 from refcomm.analysis.graph import WaitGraph
 from refcomm.analysis.stalls import explain
-from refcomm.analysis.waits import Wait
+from refcomm.analysis.waits import Wait, compare_collective
 from refcomm.config import Settings
 from refcomm.monitor import verdicts
 from refcomm.monitor.election import candidates
@@ -21,7 +21,7 @@ from refcomm.monitor.survey import Survey, View
 from refcomm.monitor.tracker import Tracker
 from refcomm.ranks import unfold
 from refcomm.records import layout
-from refcomm.records.model import Json
+from refcomm.records.model import Json, Run
 
 if TYPE_CHECKING:
     from refcomm.monitor.post import Post
@@ -130,6 +130,8 @@ class Investigator:
         if any(verdicts.may_fail_early(graph, wait) for wait in waits):
             self.look(now + 0.1)
         failures = verdicts.failures(graph, proven, expired, self._tracker.folder)
+        if failures:
+            self._announce_earlier_mismatch(run, {failure.incident for failure in failures})
         members = {wait.group.name: wait.group.ranks for wait in waits}
         for failure in failures:
             self.announce(failure)
@@ -140,6 +142,22 @@ class Investigator:
                 self._tracker.break_group(failure)
             self._end_job("the program's own MPI calls cannot be given this error")
         return bool(failures)
+
+    def _announce_earlier_mismatch(self, run: Run, known: set[str]) -> None:
+        """An mpi4py program goes on past a mismatch, which may be the cause of what now ends it."""
+        records = run.records.values() if self._settings.intercepted else ()
+        ended = {
+            (call.group, call.collective_seq): record.groups[call.group]
+            for record in records
+            for call in record.calls
+            if call.kind == layout.COLLECTIVE and not call.is_open and call.group in record.groups
+        }
+        for (_, seq), group in sorted(ended.items())[:_SAID_KEPT]:
+            if finding := compare_collective(run, group, seq):
+                if finding.incident not in known:
+                    self._tracker.keep_verdicts([finding.to_stored_json()])
+                    self.say_once(finding.incident, f"CollectiveMismatchError: {report([finding], None)}")
+                return
 
     def _end_job(self, reason: str) -> None:
         letter: Json = {"kind": "end", "reason": reason, "by": self._mailbox.rank}
@@ -214,6 +232,7 @@ class Investigator:
         since = self._ending[1] if self._ending else now
         self._ending = (reason, since)
         if now - since >= grace:
+            self._announce_earlier_mismatch(view.run, set())
             self._end_job(reason)
             return
         if now - since >= self._settings.warn_after:

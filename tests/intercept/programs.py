@@ -59,6 +59,12 @@ def unequal_counts():
     open(f"passed.{rank}", "w").close()
 
 
+def mismatch_and_then_a_hang():
+    comm.Allreduce(MPI.IN_PLACE, np.zeros(1), MPI.MAX if last else MPI.SUM)  # at: converged
+    if not last:
+        comm.Barrier()
+
+
 def hidden_collective():
     if rank == 0:
         comm.gather("checkpoint")  # at: checkpoint

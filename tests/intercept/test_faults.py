@@ -73,6 +73,12 @@ def test_provable_faults(start, name, ranks, kind, culprits, marks):
     assert findings_of(start(name, ranks), *map(at, marks)) == [(kind, culprits)]
 
 
+def test_a_hang_is_traced_to_the_mismatch_before_it(start):
+    job = start("mismatch_and_then_a_hang", 3)
+    assert findings_of(job, at("converged"))[0] == ("mismatch", [2])
+    assert job.output.index("mismatch in reduce_op") < job.output.index("rank 2 has exited")
+
+
 def test_a_wrong_tag_without_thread_multiple(start):
     job = start("wrong_tag", 2, MPI4PY_RC_THREAD_LEVEL="single")
     texts = f"tag 1 at {at('tag one')}", f"tag 2 at {at('tag two')}"
