@@ -194,7 +194,8 @@ class Tracker:
                 self._first_collectives = list({ticket.ledger: ticket for ticket in tickets}.values())
                 self._next_census = began + 100 * (monotonic_ns() - began)
             modes = self.writer.octets[layout.MODE_BYTE :: 8]
-            watched = [ticket for base, ticket in self.open.items() if modes[base]]
+            # A copy, because under `refcomm run` calls begin and end without the lock.
+            watched = [ticket for base, ticket in self.open.copy().items() if modes[base]]
             first = [t for t in self._first_collectives if t in self._spilled or self.open.get(t.base) is t]
             blocking = [ticket for ticket in watched if modes[ticket.base] in _BLOCKING]
             return self._renewed(list(dict.fromkeys([*first, *blocking, *watched[:_MANY_OPEN_CALLS]])))
