@@ -10,7 +10,7 @@ SIDE_BY_SIDE := -n 4 --ignore tests/test_spmd.py
 UCC := $(CURDIR)/.venv-ucc
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 
-.PHONY: demo test test-ucc test-gpu test-torch lint bench bench-ucc bench-torch campaign clean
+.PHONY: demo test test-ucc test-gpu test-torch test-outside lint bench bench-ucc bench-torch campaign clean
 
 demo: $(VENV)/.base
 	$(PY) examples/demo.py
@@ -37,6 +37,9 @@ test-gpu:
 
 test-torch: $(VENV)/.test
 	$(MPIEXEC) -n 4 $(PY) scripts/distributed_test.py
+
+test-outside: $(VENV)/.test
+	$(PY) scripts/run_outside_programs.py
 
 lint: $(VENV)/.test
 	$(PY) -m ruff check .
