@@ -11,23 +11,20 @@ from time import monotonic_ns
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from refcomm.analysis import agreement
-from refcomm.analysis.finding import Finding
 from refcomm.analysis.stalls import STALL_AGE
 from refcomm.backends.base import Steps
+from refcomm.breakage import break_here, broken_error, is_from_library, refuse_reentry
 from refcomm.buffers.buffer import Buffer
 from refcomm.buffers.device import on_device
 from refcomm.errors import DistBackendError, DistError
 from refcomm.messages import MessagePlan, Post
-from refcomm.monitor.failure import local_failure, mismatch_error
+from refcomm.monitor.failure import mismatch_error
 from refcomm.monitor.ledger import Ledger
-from refcomm.monitor.sites import is_own
 from refcomm.monitor.tracker import Signature, Ticket
-from refcomm.ops import MONITORED_BARRIER, NEW_GROUP, Op
+from refcomm.ops import Op
 from refcomm.planning import Plan, Setting, Splits, plan_collective
 from refcomm.progress import keep_for_ever
-from refcomm.ranks import unfold
 from refcomm.records.layout import ANY_SOURCE, BLOCKED, COLLECTIVE, POLLED, RECV, SEND, UNWATCHED
-from refcomm.records.model import place
 from refcomm.transfer import Buffers
 from refcomm.work import Work
 
@@ -100,7 +97,7 @@ class Group:
         if self.ledger.failure is not None or not self.watchdog.threaded:
             self._admit(plan)
         if self.busy and not async_op:
-            self._refuse_reentry()
+            refuse_reentry(self)
         with self.lock:
             ticket = self.tracker.prepare(self.ledger, plan, _getframe(1))
             self.tracker.enter(ticket, UNWATCHED if async_op else plan.mode, COLLECTIVE, -1, -1, plan.balance)
@@ -269,7 +266,7 @@ class Group:
             self.retire(ticket, is_collective, True)
         self.hand_over(error)
         # An interrupt or a lack of memory stays what it is, on the rank where it happened.
-        if isinstance(raised, _Abandoned) or _is_from_library(raised):
+        if isinstance(raised, _Abandoned) or is_from_library(raised):
             raise error from error.__cause__
         raise raised
 
@@ -318,10 +315,10 @@ class Group:
             keep_for_ever((buffers, raised))
             cause = None if isinstance(raised, _Abandoned) else raised
             if cause is not None:
-                self._break_here(ticket, cause)
+                break_here(self, ticket, cause)
             if isinstance(ticket.signature, Plan) and ticket.signature.checked:
                 self.ballot.withdraw()
-            error = self._broken_error(ticket.signature, entered=True)
+            error = broken_error(self, ticket.signature, entered=True)
             error.__cause__ = cause
         self.runtime.log_failure(ticket, error)
         return error
@@ -331,37 +328,12 @@ class Group:
         if isinstance(ticket.signature, Plan) and self._turn and self._turn._ticket is ticket:
             self.ballot.withdraw()
         if monotonic_ns() - ticket.read("created") < 1e9 * STALL_AGE:
-            self._break_here(ticket, raised)
+            break_here(self, ticket, raised)
             return
         # It was stalled, so the verdict on the group is to name who held it up.
         ticket.expired = True
         self.shortcuts.clear()
         self.tracker.watch(ticket, BLOCKED)
-
-    def _break_here(self, ticket: Ticket, cause: BaseException) -> None:
-        ledger, op, from_library = self.ledger, ticket.signature.spec["op"], _is_from_library(cause)
-        what = f"{type(cause).__name__}: {cause}".removesuffix(": ")
-        if from_library and op == NEW_GROUP.name:
-            what += "\n  MPI may be out of communicators; destroy_process_group(group) frees a group's two"
-        message = f"{op} on {ledger.about} failed on rank {self.tracker.rank} at {place(ticket.site.frame)}: {what}"
-        culprits = [] if from_library else [self.tracker.rank]
-        finding = Finding("transport" if from_library else "unknown", culprits, message, group=ledger.name)
-        self.watchdog.tell_peers(local_failure(ledger.name, "DistBackendError", finding, self.tracker.folder))
-
-    def _refuse_reentry(self) -> None:
-        """A signal handler's call would queue for ever behind the call that the handler has interrupted."""
-        turn, frame = self._turn, _getframe().f_back
-        while frame is not None:
-            name = frame.f_code.co_name
-            if name in ("shortcut", "run_here", "_advance") and is_own(frame.f_code.co_filename):
-                owner = frame.f_locals.get("self") or frame.f_locals.get("group")
-                runs_here = turn is None and owner is self and frame.f_locals.get("is_collective", True)
-                if runs_here or (owner is turn and turn is not None and turn._lock.locked()):
-                    raise DistBackendError(
-                        f"a collective on {self.ledger.about} was called inside another on the same thread, as from a "
-                        "signal handler. Let the handler set a flag, and make the call from the program's loop"
-                    )
-            frame = frame.f_back
 
     def hand_over(self, error: BaseException) -> BaseException:
         """Note that the program is about to get an error, and so may be dealing with it."""
@@ -386,19 +358,10 @@ class Group:
         if not self.watchdog.threaded:
             self.watchdog.tick_if_due()
         if self.ledger.failure is not None:
-            error = self._broken_error(signature, entered=False)
+            error = broken_error(self, signature, entered=False)
             numbers = {"collective_seq_id": self.ledger.collectives, "p2p_seq_id": self.ledger.messages}
             self.runtime.log.failure(self.ledger, signature.spec, numbers, error)
             raise self.hand_over(error)
-
-    def _broken_error(self, signature: Signature, entered: bool) -> DistError:
-        failure, rank = self.ledger.failure, self.tracker.rank
-        assert failure is not None
-        in_barrier = signature.spec["op"] == MONITORED_BARRIER.name and failure.barrier_seq is not None
-        lead = "" if entered else f"{self.ledger.about} is broken: "
-        if rank in unfold(failure.missing) or (not entered and rank in unfold(failure.culprits)):
-            lead = f"rank {rank} (this one) came too late, and {self.ledger.about} is broken: "
-        return failure.to_error(lead, in_barrier)
 
 
 FORKED = "refcomm cannot be used in a forked child process, which shares its parent's MPI state"
@@ -406,10 +369,6 @@ FORKED = "refcomm cannot be used in a forked child process, which shares its par
 
 class _Abandoned(Exception):
     """The peers gave up on a call before this rank came to it."""
-
-
-def _is_from_library(error: BaseException) -> bool:
-    return type(error).__module__.startswith(("mpi4py", "refcomm.backends"))
 
 
 def _raising(error: Exception) -> Steps:

@@ -397,6 +397,14 @@ def is_interrupted():
             assert data[0] == 100
 
 
+def calls_from_a_handler():
+    signal.signal(signal.SIGALRM, lambda *_: step())
+    data = np.ones(20_000_000, np.float16)
+    signal.setitimer(signal.ITIMER_REAL, 0.02)
+    while True:
+        dist.all_reduce(data)
+
+
 def raises_long_after_a_caught_error():
     pair = dist.new_group([0, 1])
     with contextlib.suppress(dist.MonitoredBarrierError):

@@ -143,3 +143,8 @@ def test_an_uncaught_short_wait_names_the_rank_that_was_late(run):
 def test_an_interrupted_call_leaves_its_array_alone(run):
     job = run("is_interrupted", 2, odd=1, catch=True)
     assert job.status == 0 and sorted(job.told("error")) == [0, 1], job.output
+
+
+def test_a_signal_handlers_collective_cannot_wait_for_the_one_it_interrupted(run):
+    job = run("calls_from_a_handler", 0)
+    job.assert_raised("DistBackendError", [], [0], "from a signal handler")

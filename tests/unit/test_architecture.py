@@ -12,7 +12,7 @@ LAYERS = [
     "buffers",
     "backends",
     "monitor",
-    "transfer progress routing",
+    "transfer progress routing breakage",
     "planning work",
     "messages",
     "process_group",
