@@ -10,14 +10,16 @@ SIDE_BY_SIDE := -n 4 --ignore tests/test_spmd.py
 UCC := $(CURDIR)/.venv-ucc
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 
-.PHONY: demo test test-ucc test-gpu test-torch test-outside lint bench bench-ucc bench-torch campaign clean
+.PHONY: demo test test-extended test-ucc test-gpu test-torch test-outside lint bench bench-ucc bench-torch campaign clean
 
 demo: $(VENV)/.base
 	$(PY) examples/demo.py
 
-test: $(VENV)/.test
-	$(PY) -m pytest -q -rs tests/test_spmd.py $(PYTEST_ARGS)
-	$(PY) -m pytest -q -rs tests $(SIDE_BY_SIDE) $(PYTEST_ARGS)
+test: MARKS = not extended
+test-extended: MARKS = extended
+test test-extended: $(VENV)/.test
+	$(PY) -m pytest -q -rs -m "$(MARKS)" tests/test_spmd.py $(PYTEST_ARGS)
+	$(PY) -m pytest -q -rs -m "$(MARKS)" tests $(SIDE_BY_SIDE) $(PYTEST_ARGS)
 
 test-ucc: export REFCOMM_BACKEND = ucc
 test-ucc: $(UCC)/.test

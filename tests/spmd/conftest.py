@@ -21,6 +21,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "torch: imports PyTorch, which is slow")
     config.addinivalue_line("markers", "arrays: runs on the array library that TEST_ARRAYS names")
     config.addinivalue_line("markers", "gpu: needs GPU arrays, real or simulated")
+    config.addinivalue_line("markers", "lazy: tests CommTensor or trace")
     config.addinivalue_line("markers", "checked: needs the agreement check")
     config.addinivalue_line("markers", "brief: makes few enough calls to run where each takes a time slice")
 
@@ -28,6 +29,8 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     for item in items:
         item.add_marker(pytest.mark.mpi)
+        if item.path.name in ("test_commtensor.py", "test_trace.py"):
+            item.add_marker(pytest.mark.lazy)
         if item.get_closest_marker("gpu") and ARRAYS == "numpy":
             item.add_marker(pytest.mark.skip(reason="needs TEST_ARRAYS"))
         if item.get_closest_marker("torch") and not importlib.util.find_spec("torch"):
