@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import threading
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -93,6 +94,9 @@ class Gpu:
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
         """Array operations inside go to this device and refcomm's stream, on whichever thread."""
+        # A new thread starts on device 0, and going back there would make a context on a GPU that is not this rank's.
+        if threading.current_thread().name.startswith("refcomm-"):
+            self._cupy.cuda.Device(self._index).use()
         with self._cupy.cuda.Device(self._index), self._stream:
             yield
 

@@ -17,6 +17,7 @@ import numpy as np
 from refcomm import ops
 from refcomm.api.detour import Call, tracers
 from refcomm.lazy import arrays, claims, eager
+from refcomm.lazy.ambient import Ambient
 from refcomm.lazy.arrays import Footprint, footprint
 from refcomm.lazy.claims import Handle
 from refcomm.lazy.graph import Graph, Node, Slot
@@ -29,6 +30,7 @@ from refcomm.work import Work
 from refcomm.world import ProcessGroup, member
 
 _PYTHON_VALUES = (type(None), bool, int, float, complex, str, bytes, range, type, enum.Enum, np.dtype, ProcessGroup)
+_LAYOUT_QUESTIONS = ("flags", "strides", "stride", "is_contiguous")
 
 
 class Recorder:
@@ -46,6 +48,9 @@ class Recorder:
         # For each plain array that was read, the array, and a cell with its value at that time.
         self._plain: list[tuple[Any, list[Any]]] = []
         self._parameters: tuple[Any, ...] = ()
+        self._ambient = Ambient()
+        # An operation that raised on traced data. If the function goes on, it has branched on that data.
+        self._raised: str | None = None
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -73,6 +78,11 @@ class Recorder:
         return wrapped
 
     def finish(self, result: Any) -> Graph:
+        if self._raised:
+            raise RuntimeError(
+                f"trace: {self._raised} raised on traced data, and the function went on. Control flow that depends "
+                "on that data cannot be replayed"
+            )
         with self.paused():
             for path, leaf in by_path(result, "result").items():
                 if not isinstance(leaf, (Handle, Work, *_PYTHON_VALUES)) and not _is_data(leaf):
@@ -122,12 +132,22 @@ class Recorder:
             if op.effect is Effect.DESCRIBES:
                 for handle in found:
                     self._check_form(handle)
+                    if op.name in _LAYOUT_QUESTIONS:
+                        self._check_layout(handle)
                 return eager.run(op, args, kwargs)
             if op.name == "repr":
                 return f"tensor({arrays.form(found[0]._array)})"
             targets = [leaf for leaf in op.targets(args, kwargs) if isinstance(leaf, Handle)]
             self._admit_writes(op.name, targets)
-            result = eager.run(op, args, kwargs)
+            errors = self._ambient.before_operation(op.name)
+            try:
+                result = eager.run(op, args, kwargs)
+            except Exception as error:
+                # These are how Python and libraries ask whether a value supports something.
+                if not isinstance(error, (AttributeError, TypeError)) and any(h._value.memory.traced for h in found):
+                    self._raised = f"{op.name} at {user_line()}"
+                raise
+            self._ambient.after_operation()
             if not targets:
                 result = _told_apart(result, found)
             made = _arrays_in(result)
@@ -143,7 +163,12 @@ class Recorder:
                 handle._value.memory.traced |= traced
             slot_args, slot_kwargs = self._slots((args, kwargs))
             slots = [self._result(handle, found, traced) for handle in made]
-            self._add(op.name, lambda a, k: _arrays_in(eager.run(op, a, k)), slot_args, slot_kwargs, slots)
+
+            def replay(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Handle]:
+                with np.errstate(**errors) if errors else contextlib.nullcontext():
+                    return _arrays_in(eager.run(op, args, kwargs))
+
+            self._add(op.name, replay, slot_args, slot_kwargs, slots)
             # An operand that comes back does so as it was passed. PyTorch shows the uses of its plain tensors.
             passed = {id(handle): leaf for handle, leaf in zip(lifted, given, strict=True)}
             fresh = (passed.get(id(one), one._array if arrays.is_torch(one._array) else one) for one in made)
@@ -314,6 +339,13 @@ class Recorder:
             handle._value.form_is_checked = True
             seen = arrays.form(handle._array)
             self._guard(handle, lambda array: arrays.form(array) == seen, f"dtype and shape ({seen})", False)
+
+    def _check_layout(self, handle: Handle) -> None:
+        def strides(array: Any) -> tuple[int, ...]:
+            return tuple(array.stride() if arrays.is_torch(array) else array.strides)
+
+        seen = strides(handle._array)
+        self._guard(handle, lambda array: strides(array) == seen, f"strides {seen}", False)
 
     def _guard(self, handle: Handle, holds: Callable[..., bool], what: str, reads: bool) -> None:
         line = user_line()

@@ -37,7 +37,7 @@ _FLUSH_EVERY = 2.0
 # How long past its deadline a call waits for the job's verdict before this rank passes its own.
 _VERDICT_PATIENCE, _BARRIER_PATIENCE = 4.0, 0.8
 _LAST_WORDS_PATIENCE = 3.0
-_CATCH_UP_PATIENCE = 0.5
+_SETTLING, _CATCH_UP_PATIENCE = 0.4, 1.0
 _STUCK_AFTER = 1.5
 _POLLING_LASTS = 2.0
 
@@ -65,7 +65,7 @@ class Watchdog:
         self._released = False
         self._troubled: list[bool] = []
         self._hurry_until = 0.0
-        self._next_tick = 0.0
+        self._next_tick = self._last_tick = self._unsettled_until = 0.0
         # The number of calls made, and since when it has not changed.
         self._quiet = (0, 0.0)
         self.threaded = threaded
@@ -135,7 +135,7 @@ class Watchdog:
             with self._ticking:
                 if not self.closed.is_set():
                     self._tick()
-                if not self._mailbox.is_receiving:
+                if self.closed.is_set() or time.monotonic_ns() < self.fresh_until:
                     return
             time.sleep(_BUSY_TICK)
 
@@ -170,11 +170,15 @@ class Watchdog:
         self._tracker.beat(time.monotonic_ns())
         now = self.now()
         self.on_tick(now)
+        # After a pause in which a call could have timed out, a verdict may still be with its sender.
+        pause, self._last_tick = now - self._last_tick, now
+        if pause > STALL_AGE and any(2 * pause > ledger.timeout for ledger in self._tracker.ledgers.copy().values()):
+            self._unsettled_until = now + _SETTLING
         self._look_at_self(now)
         for sender, letter in self._mailbox.collect():
             self._read(sender, letter, now)
         # A long letter takes several exchanges, and it may be the one that breaks a group.
-        if not self._mailbox.is_receiving:
+        if not self._mailbox.is_receiving and now >= self._unsettled_until:
             self.fresh_until = time.monotonic_ns() + 300_000_000
         while self._outbox:
             failure = self._outbox.popleft()

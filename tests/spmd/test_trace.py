@@ -387,3 +387,45 @@ def test_a_replay_that_would_differ_is_refused():
     switch[0] = 0
     with pytest.raises(RuntimeError, match=r"depends on the values of an array at .*test_trace.py"):
         graph(np.ones(1))
+
+
+def test_a_caught_error_is_a_branch_on_data():
+    def inverse(x):
+        try:
+            return np.linalg.inv(x)
+        except np.linalg.LinAlgError:
+            return x * 0
+
+    with pytest.raises(RuntimeError, match="raised on traced data"):
+        dist.trace(inverse, np.zeros((2, 2)))
+
+
+def test_a_branch_on_layout_is_guarded():
+    graph = dist.trace(lambda x: x + 1 if x.flags.c_contiguous else x - 1, np.ones((2, 3)))
+    assert (graph(np.zeros((2, 3))) == 1).all()
+    with pytest.raises(RuntimeError, match="strides"):
+        graph(np.zeros((2, 3), order="F"))
+
+
+def test_errstate_is_replayed():
+    def reciprocal(x):
+        with np.errstate(divide="ignore"):
+            return 1 / x
+
+    graph = dist.trace(reciprocal, np.ones(2))
+    with np.errstate(divide="raise"):
+        assert np.isinf(graph(np.zeros(2))).all()
+
+
+@pytest.mark.torch
+def test_autocast_and_seeding_are_refused():
+    import torch
+
+    def seeded(x):
+        torch.manual_seed(0)
+        return x + torch.rand(2, 2)
+
+    torch.rand(1)
+    for function, text in ((torch.autocast("cpu")(lambda x: x @ x), "autocast"), (seeded, "seeded")):
+        with pytest.raises(RuntimeError, match=text):
+            dist.trace(function, torch.ones(2, 2))
