@@ -12,6 +12,8 @@ from refcomm.records import layout
 from refcomm.records.model import Json, place
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# It calls refcomm as a program does.
+_BENCH = f"{_PACKAGE}bench{os.sep}"
 _MAX_SITES = 8192
 _MAX_FRAMES = 32
 # The files and folders of a framework that calls refcomm on the user's behalf.
@@ -83,7 +85,7 @@ def _starter_of_backward() -> FrameType | None:
 
 
 def is_own(filename: str) -> bool:
-    return filename.startswith(_PACKAGE)
+    return filename.startswith(_PACKAGE) and not filename.startswith(_BENCH)
 
 
 def describe(frame: FrameType) -> Json:

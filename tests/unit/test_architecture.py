@@ -24,6 +24,7 @@ LAYERS = [
     "intercept",
     "__init__",
     "torch",
+    "bench",
     "cli",
     "__main__",
 ]
