@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
@@ -30,6 +31,7 @@ class Settings:
     keep_records: bool = False
     buffer_size: int = 2000
     topology: str = "auto"
+    segment_size: int | None = None
     gpu_transfer: str = "auto"
     ucc_library: str | None = None
     # Under `refcomm run`, where no call can be handed an error, so a verdict ends the job.
@@ -58,6 +60,10 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
     topology = (given.get("REFCOMM_TOPOLOGY") or Settings.topology).lower()
     if topology not in ("auto", "network"):
         raise refuse("REFCOMM_TOPOLOGY", "auto or network")
+    segment = given.get("REFCOMM_SEGMENT_SIZE")
+    segment_size = parse_size(segment) if segment else None
+    if segment and not 1 << 10 <= (segment_size or 0) <= 1 << 30:
+        raise refuse("REFCOMM_SEGMENT_SIZE", "a size from 1K to 1G, such as 4M")
     gpu_transfer = (given.get("REFCOMM_GPU_TRANSFER") or Settings.gpu_transfer).lower()
     if gpu_transfer not in ("auto", "direct", "staged"):
         raise refuse("REFCOMM_GPU_TRANSFER", "auto, direct or staged")
@@ -72,6 +78,7 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         keep_records=bool(given.get("REFCOMM_DIR")),
         buffer_size=int(size),
         topology=topology,
+        segment_size=segment_size,
         gpu_transfer=gpu_transfer,
         ucc_library=given.get("REFCOMM_UCC_LIBRARY") or None,
     )
@@ -88,6 +95,12 @@ def seconds(timeout: object, name: str = "timeout", *, allow_zero: bool = False)
     if math.isnan(value) or value < 0 or (value == 0 and not allow_zero):
         raise ValueError(f"{name}: expected a positive duration, got {timeout!r}")
     return min(value, NO_TIMEOUT)
+
+
+def parse_size(text: str) -> int | None:
+    """The bytes in "8", "64K" or "1.5 MiB"."""
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMG])I?)?B?", text.strip().upper())
+    return int(float(match[1]) * 1024 ** " KMG".index(match[2] or " ")) if match else None
 
 
 def backends_by_device(backend: object, name: str = "backend") -> dict[str, str]:

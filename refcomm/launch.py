@@ -96,6 +96,7 @@ def _meet(parent: MPI.Intracomm, settings: Settings) -> Generator[Request, None,
         "the backend": ",".join(map(":".join, backends.items())),
         "REFCOMM_CHECK": int(settings.check),
         "REFCOMM_TOPOLOGY": settings.topology,
+        "REFCOMM_SEGMENT_SIZE": settings.segment_size or "unset",
     }
     processors = os.sched_getaffinity(0)
     own = {"host": host, "agreed": agreed, "cpus": f"{sum(1 << cpu for cpu in processors):x}"}

@@ -28,11 +28,11 @@ MAX_TAG = 2**20 - 1
 
 # The group's mark, the digest of the dtype, element count, element size, sender's group rank, pairing number, data tag
 # (0 if the data is inside), and the lengths of the dtype's name and the sender's line, which follow.
-_ENVELOPE = struct.Struct("<qqqiiqiBB")
+ENVELOPE = struct.Struct("<qqqiiqiBB")
 # Small enough to be sent eagerly, so that a short send returns without its receive, as in MPI.
 _INSIDE_BYTES = 1024
 _NAME_BYTES = 100
-_ROOM_BYTES = _ENVELOPE.size + _NAME_BYTES + 255 + _INSIDE_BYTES
+ROOM_BYTES = ENVELOPE.size + _NAME_BYTES + 255 + _INSIDE_BYTES
 
 
 class MessagePlan(Signature):
@@ -49,6 +49,10 @@ class MessagePlan(Signature):
         super().__init__(spec, setting.rank, setting.text_limit)
         self.dtype_digest = agreement.digest(spec["dtype"])
         self.dtype_name = str(spec["dtype"]).encode()[:_NAME_BYTES]
+
+    def fits_inside(self, size: int) -> bool:
+        # The envelope goes at once, when a GPU may still be writing the data.
+        return size <= _INSIDE_BYTES and self.gpu is None
 
 
 class Post:
@@ -68,21 +72,33 @@ class Post:
 
     def send(self, ticket: Ticket, plan: MessagePlan, data: Buffer, peer: int, tag: int, pairing: int) -> Steps:
         itemsize = data.dtype.storage.itemsize
-        inside, data_tag = b"", 0
-        # The envelope goes now, when a GPU may still be writing the data.
-        if data.size * itemsize <= _INSIDE_BYTES and plan.gpu is None:
-            inside = data.read(0, data.size).tobytes()
-        elif data.size:
+        inside = data.read(0, data.size).tobytes() if plan.fits_inside(data.size * itemsize) else None
+        envelope, data_tag = self.announce(ticket, plan, data.size, itemsize, inside, peer, tag, pairing)
+        steps = _send_rest(plan.mpi, envelope, data, peer, data_tag)
+        return steps if plan.gpu is None else on_device(plan.gpu, steps, [data])
+
+    def announce(
+        self, ticket: Ticket, plan: MessagePlan, count: int, itemsize: int, inside: bytes | None, peer: int, tag: int,
+        pairing: int,
+    ) -> tuple[Request, int]:  # fmt: skip
+        """Post an envelope. Returns its request, and the tag under which the data is to follow, or 0."""
+        data_tag, name, place = 0, plan.dtype_name, ticket.site.place
+        if inside is None and count:
             # Data has a tag of its own, because receives with different tags may be served in any order.
             self._data_tag = data_tag = self._data_tag % self._fabric.max_tag + 1
-        name, place = plan.dtype_name, ticket.site.place
-        head = _ENVELOPE.pack(
-            self._mark, plan.dtype_digest, data.size, itemsize, self._rank, pairing, data_tag, len(name), len(place)
+        head = ENVELOPE.pack(
+            self._mark, plan.dtype_digest, count, itemsize, self._rank, pairing, data_tag, len(name), len(place)
         )
-        request = self._fabric.post_envelope(b"".join((head, name, place, inside)), peer, self._first_tag + tag)
+        request = self._fabric.post_envelope(b"".join((head, name, place, inside or b"")), peer, self._first_tag + tag)
         self._tracker.start(ticket)
-        steps = _send_rest(plan.mpi, request, data, peer, data_tag)
-        return steps if plan.gpu is None else on_device(plan.gpu, steps, [data])
+        return request, data_tag
+
+    def beginning(self, plan: MessagePlan, count: int) -> bytes:
+        """The first bytes of the envelopes that a receive accepts."""
+        return struct.pack("<qqq", self._mark, plan.dtype_digest, count)
+
+    def await_envelope(self, room: bytearray, peer: int | None, tag: int) -> Request:
+        return self._fabric.await_envelope(room, peer, self._first_tag + tag)
 
     def receive(
         self,
@@ -95,27 +111,27 @@ class Post:
         source: list[int],
     ) -> Steps:
         """`target` gives the buffer, given the element count that came. The sender's rank is added to `source`."""
-        room = bytearray(_ROOM_BYTES)
-        request = self._fabric.await_envelope(room, peer, self._first_tag + tag)
-        steps = self._open(ticket, plan, target, tag, source, request, room)
+        room = bytearray(ROOM_BYTES)
+        request = self.await_envelope(room, peer, tag)
+        steps = self.open(ticket, plan, target, tag, source, request, room)
         return steps if plan.gpu is None else on_device(plan.gpu, steps, outputs)
 
-    def _open(
+    def open(
         self, ticket: Ticket, plan: MessagePlan, target: Callable[[int], Buffer], tag: int, source: list[int],
         envelope: Request, room: bytearray,
     ) -> Steps:  # fmt: skip
         yield envelope
-        mark, digest, count, itemsize, peer, pairing, data_tag, name_length, place_length = _ENVELOPE.unpack_from(room)
+        mark, digest, count, itemsize, peer, pairing, data_tag, name_length, place_length = ENVELOPE.unpack_from(room)
         if mark != self._mark:
             raise RuntimeError("got a message that was sent, and never received, on a group that has been destroyed")
         source.append(self._ranks[peer])
         self._tracker.count_received(ticket, source[0], tag, pairing)
-        inside = _ENVELOPE.size + name_length + place_length
+        inside = ENVELOPE.size + name_length + place_length
         data = target(count) if digest == plan.dtype_digest else None
         if data is None or data.size != count:
             if data_tag:
                 yield from _drain(self._fabric.mpi, count, itemsize, peer, data_tag)
-            name = room[_ENVELOPE.size : inside - place_length].decode(errors="replace")
+            name = room[ENVELOPE.size : inside - place_length].decode(errors="replace")
             place = room[inside - place_length : inside].decode(errors="replace")
             field = "dtype" if data is None else "shape"
             finding = _refusal(ticket, self._tracker.rank, source[0], tag, field, _contents(name, count), place)

@@ -46,6 +46,11 @@ class Op:
         return self.name.replace("all_", "all", 1).replace("to_all", "toall") + "_"
 
 
+def names_a_list(argument: str) -> bool:
+    """Whether an operation's `reads` or `writes` is a list of arrays."""
+    return argument.endswith(("list", "lists", "tensors"))
+
+
 BROADCAST = Op("broadcast", "broadcast", "tensor", "tensor")
 ALL_REDUCE = Op("all_reduce", "all_reduce", "tensor", "tensor", reduces=True)
 ALL_REDUCE_COALESCED = Op("all_reduce_coalesced", "all_reduce", "tensors", "tensors", reduces=True)

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from refcomm import ops
-from refcomm.backends.base import Backend, Direct
+from refcomm.backends.base import Backend
 from refcomm.buffers.buffer import HOST, Buffer
 from refcomm.buffers.codecs import codec_for
 from refcomm.buffers.cuda import Gpu
-from refcomm.buffers.dtypes import UINT8, Array, DType
+from refcomm.buffers.dtypes import UINT8, DType
 from refcomm.monitor.tracker import Signature
 from refcomm.ops import Op
 from refcomm.records.layout import BLOCKED, BOUNDED
 from refcomm.records.model import Json
 from refcomm.routing import route
-from refcomm.transfer import Buffers, Movement, Mover, Reduction, chunk_length
+from refcomm.transfer import Buffers, Movement, Mover, Reduction
 
 if TYPE_CHECKING:
     from refcomm.backends.fabric import Fabric
@@ -43,6 +42,7 @@ class Setting:
     one_host: bool
     text_limit: int
     gpu_transfer: str
+    segment_size: int | None
     # Whether arrays agree if their element counts do, as in PyTorch.
     by_count: bool = False
 
@@ -50,12 +50,12 @@ class Setting:
 class Plan(Signature):
     """`move` runs when all fingerprints are equal, and `move_anyway`, on MPI, if they differ harmlessly."""
 
-    __slots__ = ("bind", "checked", "gpu", "mode", "move", "move_anyway")
+    __slots__ = ("carrier", "checked", "gpu", "mode", "move", "move_anyway")
 
     def __init__(self, setting: Setting, op: Op, spec: Json, move: Mover, move_anyway: Mover | None = None) -> None:
         super().__init__({"op": op.name, "backend": "mpi", **spec}, setting.rank, setting.text_limit)
-        # Given a dense array, what `move` comes to for such arrays, if that is a single call of the library.
-        self.bind: Callable[[Array], Direct | None] | None = None
+        # The owner of `move`, for arrays on the host.
+        self.carrier: Movement | Reduction | None = None
         self.mode = BOUNDED if "timeout" in spec else BLOCKED
         self.checked = setting.check or op.always_checked
         self.move_anyway = move_anyway or move
@@ -95,31 +95,26 @@ def plan_collective(
     spec |= {"backend": chosen.backend.name, "device": (gpu or HOST).name}
     spec |= {"reduce_op": reduce_op.name} if codec else {}
     spec |= {"by_ucc_pointer": True} if chosen.by_ucc_pointer else {}
-    segment = _SEGMENT_BYTES[setting.one_host] // codec.wire.itemsize if codec else chunk_length(dtype)
+    segment = (setting.segment_size or _SEGMENT_BYTES[setting.one_host]) // codec.wire.itemsize if codec else 0
 
-    def mover(backend: Backend, all_alike: bool) -> Mover:
-        """`all_alike` is whether every rank is known to have the same fingerprint."""
-        carrier: object = (
-            Reduction(backend, codec, segment, setting.rank, root or 0, counts)
-            if codec
-            else Movement(backend, chosen.mpi, dtype, setting.rank, root or 0, counts, expects, op.listed)
-        )
-        uneven = op.pattern == "all_to_all" and ("sends" in spec or not all_alike)
-        return cast(Mover, getattr(carrier, "all_to_all_unevenly" if uneven else op.pattern))
+    def carrier(backend: Backend, same_fingerprint: bool) -> Movement | Reduction:
+        if codec:
+            return Reduction(backend, codec, segment, setting.rank, root or 0, counts)
+        alike = same_fingerprint and "sends" not in spec
+        return Movement(backend, chosen.mpi, dtype, setting.rank, root or 0, counts, expects, op.listed, alike)
 
-    plan = Plan(setting, op, spec, mover(chosen.backend, setting.check), mover(chosen.mpi, False))
-    plan.gpu = gpu
-    single = not op.listed and len(inputs) == 1 == len(outputs) and "sends" not in spec
-    one_call = single and 0 < max(inputs[0].size, outputs[0].size) <= segment and (codec is None or codec.is_plain)
-    if one_call and plan.checked and not gpu:
-        plan.bind = partial(chosen.backend.bind, op.pattern, codec.op if codec else None, root or 0)
+    usual = carrier(chosen.backend, setting.check)
+    plan = Plan(setting, op, spec, getattr(usual, op.pattern), getattr(carrier(chosen.mpi, False), op.pattern))
+    plan.gpu, plan.carrier = gpu, None if gpu else usual
     return plan
 
 
 def plan_barrier(setting: Setting, spec: Json) -> Plan:
     backend = setting.fabric.backends["cpu"]
     movement = Movement(backend, setting.fabric.mpi, UINT8, setting.rank)
-    return Plan(setting, ops.BARRIER, {"backend": backend.name, **spec}, movement.barrier)
+    plan = Plan(setting, ops.BARRIER, {"backend": backend.name, **spec}, movement.barrier)
+    plan.carrier = movement
+    return plan
 
 
 def parse_splits(sizes: Any, name: str) -> tuple[int, ...] | None:

@@ -16,6 +16,7 @@ from refcomm.backends.base import Steps
 from refcomm.breakage import break_here, broken_error, is_from_library, refuse_reentry
 from refcomm.buffers.buffer import Buffer
 from refcomm.buffers.device import on_device
+from refcomm.buffers.scratch import Scratch
 from refcomm.errors import DistBackendError, DistError
 from refcomm.messages import MessagePlan, Post
 from refcomm.monitor.failure import mismatch_error
@@ -53,10 +54,11 @@ class Group:
         self.watchdog = runtime.watchdog
         self.may_block = runtime.may_block
         self.ballot = setting.fabric.ballot
-        self._post = Post(setting, runtime.tracker, ledger.name)
-        self.max_tag = self._post.max_tag
+        self.post = Post(setting, runtime.tracker, ledger.name)
+        self.max_tag = self.post.max_tag
         self._plans: dict[object, Any] = {}
-        self.shortcuts: dict[object, Callable[[Any, Any], bool]] = {}
+        self.shortcuts: dict[object, Callable[..., Any]] = {}
+        self.scratch = Scratch()
         self.queue: deque[Work] = deque()
         # Whether a collective is running, either as the head of the queue or on its caller's own stack.
         self.busy = False
@@ -194,7 +196,7 @@ class Group:
             mode = UNWATCHED if async_op else BLOCKED
             ticket = self.tracker.prepare(ledger, plan, _getframe(1))
             self.tracker.enter(ticket, mode, SEND, target, tag, pairing)
-            steps = self._posted(self._post.send, ticket, plan, data, peer, tag, pairing)
+            steps = self._posted(self.post.send, ticket, plan, data, peer, tag, pairing)
         if async_op:
             return self._adopt(ticket, steps, (), [])
         self.run_here(ticket, steps, False)
@@ -213,7 +215,7 @@ class Group:
             mode, sender = (UNWATCHED if async_op else BLOCKED, ANY_SOURCE if peer is None else self.ranks[peer])
             ticket = self.tracker.prepare(self.ledger, plan, _getframe(1))
             self.tracker.enter(ticket, mode, RECV, sender, tag, 0)
-            steps = self._posted(self._post.receive, ticket, plan, target, outputs, peer, tag, source)
+            steps = self._posted(self.post.receive, ticket, plan, target, outputs, peer, tag, source)
         if async_op:
             return self._adopt(ticket, steps, outputs, source)
         self.run_here(ticket, steps, False)
@@ -241,7 +243,7 @@ class Group:
         request = None
         try:
             for request in steps:
-                if not request.Test() and not self.progress.spin(request):
+                if not self.progress.spin(request):
                     break
             else:
                 with self.lock:

@@ -54,6 +54,8 @@ class Progress:
     def spin(self, request: Request) -> bool:
         """Poll briefly, for the common case that the peers are about to arrive."""
         test = request.Test
+        if test():
+            return True
         for _ in _CROWDED_SPINS if self._crowded else _SPINS:
             if self._crowded:
                 os.sched_yield()

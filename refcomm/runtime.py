@@ -94,6 +94,7 @@ class Runtime:
             self._on_one_host(ranks),
             limit,
             self.settings.gpu_transfer,
+            self.settings.segment_size,
         )
 
     def _on_one_host(self, ranks: Sequence[int]) -> bool:
@@ -200,7 +201,6 @@ class Runtime:
         """In a forked child: send every call to the check that refuses it."""
         self.is_forked, self.watchdog.threaded = True, False
         for group in self.groups:
-            group.may_block = False
             group.shortcuts.clear()
 
     def release(self) -> None:

@@ -26,7 +26,7 @@ CHUNK_BYTES = 16 << 20
 # From this size on, copying separate arrays into one costs more than sending each by itself.
 _PACK_LIMIT = 128 << 10
 _COUNT_LIMIT = 2**31 - 1
-_COLLECTIVE_TAG = 0
+COLLECTIVE_TAG = 0
 
 
 @dataclass
@@ -40,6 +40,11 @@ class Reduction:
     root: int = 0
     # For reduce_scatter, each rank's share.
     counts: Sequence[int] = ()
+
+    def is_one_call(self, length: int) -> bool:
+        """Whether a dense input of this length goes to the library whole, and as it is."""
+        even = not self.counts or min(self.counts) == max(self.counts)
+        return even and length <= self.segment and self.codec.encode is None
 
     def all_reduce(self, inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
         data, codec = join(outputs), self.codec
@@ -107,8 +112,11 @@ class Movement:
     expects: Sequence[int] = ()
     # Whether shares are separate arrays.
     listed: bool = False
+    # Whether all ranks are known to have equal shares in an all_to_all.
+    all_alike: bool = True
     _even: bool = field(init=False)
     _piecewise: bool = field(init=False)
+    _pair_limit: int = field(init=False)
 
     def __post_init__(self) -> None:
         itemsize, counts = self.dtype.storage.itemsize, self.counts or [0]
@@ -116,6 +124,19 @@ class Movement:
         limit = _PACK_LIMIT if self.listed else CHUNK_BYTES
         too_large = sum(counts) * itemsize > _COUNT_LIMIT or max(counts) * itemsize > limit
         self._piecewise = too_large and self.backend is self.mpi
+        self._pair_limit = min(_PACK_LIMIT, _COUNT_LIMIT // len(counts)) // itemsize
+
+    def is_one_call(self, pattern: str) -> bool:
+        """Whether shares go in one call of the library, which are equal unless this is an uneven all_to_all."""
+        if pattern == "all_to_all" and not self.all_alike:
+            return self.backend is not self.mpi or max(*self.counts, *self.expects) <= self._pair_limit
+        return self._even and not self._piecewise
+
+    def goes_pair_by_pair(self, pattern: str) -> bool:
+        """Whether each of this rank's shares moves by itself."""
+        if pattern == "all_to_all" and not self.all_alike:
+            return self.backend is self.mpi and min(*self.counts, *self.expects) > self._pair_limit
+        return self._piecewise
 
     def barrier(self, inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
         request = self.backend.barrier(blocking)
@@ -153,16 +174,16 @@ class Movement:
         return self._whole(inputs, outputs, self.backend.scatter, self.root, blocking)
 
     def all_to_all(self, inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
-        """For when all ranks are known to have equal shares."""
+        if not self.all_alike:
+            return self._all_to_all_unevenly(inputs, outputs, blocking)
         if self._piecewise:
             return self._exchange(inputs, outputs, _shares(self.counts), _shares(self.expects), blocking)
         return self._whole(inputs, outputs, self.backend.all_to_all, None, blocking)
 
-    def all_to_all_unevenly(self, inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
+    def _all_to_all_unevenly(self, inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
         """Only the two ranks of a pair know its size, so each pair chooses: together if small, by itself if not."""
-        limit = min(_PACK_LIMIT, _COUNT_LIMIT // len(self.counts)) // self.dtype.storage.itemsize
-        source, target = _apart(inputs, outputs), join(outputs)
-        if self.backend is not self.mpi or max(*self.counts, *self.expects) <= limit:
+        source, target, limit = _apart(inputs, outputs), join(outputs), self._pair_limit
+        if self.is_one_call("all_to_all"):
             send, recv = source.read(0, source.size), target.target(0, target.size)
             request = self.backend.all_to_all(send, recv, (self.counts, self.expects), blocking)
             if request is not None:
@@ -180,7 +201,7 @@ class Movement:
         for (_, at, _), (_, packed, count) in zip(recvs, _shares(small[1]), strict=True):
             target.copy_in(at, recv[packed : packed + count])
         sends, recvs = ([share for share in side if share[2] > limit] for side in (sends, recvs))
-        yield from exchange(self.mpi, source, target, sends, recvs, _COLLECTIVE_TAG, blocking)
+        yield from exchange(self.mpi, source, target, sends, recvs, COLLECTIVE_TAG, blocking)
 
     def _whole(
         self, inputs: Buffers, outputs: Buffers, call: Callable[..., Request | None], detail: object, blocking: bool
@@ -201,7 +222,7 @@ class Movement:
         self, inputs: Buffers, outputs: Buffers, sends: list[Share], recvs: list[Share], blocking: bool
     ) -> Steps:
         source = _apart(inputs, outputs) if inputs else outputs[0]
-        return exchange(self.mpi, source, join(outputs) if outputs else source, sends, recvs, _COLLECTIVE_TAG, blocking)
+        return exchange(self.mpi, source, join(outputs) if outputs else source, sends, recvs, COLLECTIVE_TAG, blocking)
 
 
 def chunk_length(dtype: DType) -> int:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from threading import get_ident
 
 from refcomm import ops
 from refcomm.api import detour
 from refcomm.backends.base import Steps
 from refcomm.config import Timeout, seconds
 from refcomm.planning import Plan, plan_barrier
+from refcomm.process_group import Group
 from refcomm.records.model import Json
+from refcomm.shortcuts.lookup import repeat_listed
 from refcomm.transfer import Buffers
 from refcomm.work import Work
 from refcomm.world import GroupLike, member
@@ -24,6 +27,8 @@ def barrier(
 ) -> Work | None:
     """Return once every rank has called this. `timeout` replaces the group's; `device_ids` has no effect."""
     if (target := member(group)) is None:
+        return None
+    if not async_op and timeout is None and repeat_listed(target, ops.BARRIER, None, None, None, None, None):
         return None
     if detour.needed():
         return detour.work(ops.BARRIER, barrier, locals())
@@ -43,19 +48,26 @@ def monitored_barrier(group: GroupLike = None, timeout: Timeout | None = None, w
     if detour.needed():
         detour.take(ops.MONITORED_BARRIER, monitored_barrier, locals())
         return
-    spec = _limited(timeout)
-    deadline = time.monotonic() + spec.get("timeout", target.ledger.timeout)
-    ballot = target.setting.fabric.ballot
+    spec = _limited(timeout) | {"wait_all_ranks": bool(wait_all_ranks)}
+    # A thread is in one barrier at a time, so its deadline can be kept with the plan.
+    key = (ops.MONITORED_BARRIER, get_ident(), *spec.values())
+    monitor: _Monitor = target.cached(key) or target.remember(key, _Monitor(target, spec))
+    monitor.deadline = time.monotonic() + spec.get("timeout", target.ledger.timeout)
+    target.run(monitor.plan)
 
-    def confirm(inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
+
+class _Monitor:
+    def __init__(self, group: Group, spec: Json) -> None:
+        self._ballot, self._has_peers = group.ballot, group.size > 1
+        self.deadline = 0.0
+        self.plan = Plan(group.setting, ops.MONITORED_BARRIER, spec, self._confirm)
+
+    def _confirm(self, inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
         """The check has shown that all have come. A second round shows that none had given up by then."""
-        if time.monotonic() > deadline and target.size > 1:
+        if time.monotonic() > self.deadline and self._has_peers:
             yield _UntilTheVerdict()
-        ballot.cast(0, 0, False)
-        yield ballot
-
-    spec["wait_all_ranks"] = bool(wait_all_ranks)
-    target.run(Plan(target.setting, ops.MONITORED_BARRIER, spec, confirm))
+        self._ballot.cast(0, 0, False)
+        yield self._ballot
 
 
 class _UntilTheVerdict:

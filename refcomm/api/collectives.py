@@ -7,19 +7,17 @@ and must be the same on all ranks.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from refcomm import ops, shortcuts
+from refcomm import ops
 from refcomm.api import detour
-from refcomm.buffers.adopt import adopt, adopt_all
-from refcomm.buffers.buffer import Buffer
+from refcomm.buffers.adopt import adopt, adopt_all, adopt_root_list
 from refcomm.ops import ReduceOp
 from refcomm.planning import parse_splits
+from refcomm.shortcuts.lookup import repeat, repeat_listed
 from refcomm.work import Work
 from refcomm.world import GroupLike, member, resolve_rank
-
-repeat: Callable[..., bool] = shortcuts.repeat
 
 
 def broadcast(
@@ -73,6 +71,8 @@ def all_reduce_coalesced(
     """`all_reduce` of several arrays of one dtype, as one call."""
     if (target := member(group)) is None:
         return None
+    if not async_op and repeat_listed(target, ops.ALL_REDUCE_COALESCED, tensors, tensors, label, op, None):
+        return None
     if detour.needed(tensors):
         return detour.work(ops.ALL_REDUCE_COALESCED, all_reduce_coalesced, locals())
     data = adopt_all([tensors] if hasattr(tensors, "shape") else tensors, "tensors", True)
@@ -112,6 +112,8 @@ def all_gather(
     """Fill `tensor_list[i]` with the `tensor` of group rank i. Sizes may differ from rank to rank."""
     if (target := member(group)) is None:
         return None
+    if not async_op and repeat_listed(target, ops.ALL_GATHER, tensor, tensor_list, label, None, None):
+        return None
     if detour.needed(tensor, tensor_list):
         return detour.work(ops.ALL_GATHER, all_gather, locals())
     outputs = adopt_all(tensor_list, "tensor_list", True)
@@ -143,6 +145,9 @@ def all_gather_coalesced(
     """Fill `output_tensor_lists[i][j]` with `input_tensor_list[j]` of group rank i, as one call."""
     if (target := member(group)) is None:
         return None
+    cells = None if async_op else _cells(output_tensor_lists, target.size, input_tensor_list)
+    if cells and repeat_listed(target, ops.ALL_GATHER_COALESCED, input_tensor_list, cells, label, None, None):
+        return None
     if detour.needed(input_tensor_list, output_tensor_lists):
         return detour.work(ops.ALL_GATHER_COALESCED, all_gather_coalesced, locals())
     inputs, name = adopt_all(input_tensor_list, "input_tensor_list", False), "output_tensor_lists"
@@ -169,9 +174,11 @@ def gather(
     if (target := member(group)) is None:
         return None
     root = resolve_rank(target, "dst", dst, group_dst, default=0)
+    if not async_op and repeat_listed(target, ops.GATHER, tensor, gather_list, label, None, root):
+        return None
     if detour.needed(tensor, gather_list):
         return detour.work(ops.GATHER, gather, locals())
-    outputs = _root_list(gather_list, "gather_list", target.rank == root, True)
+    outputs = adopt_root_list(gather_list, "gather_list", target.rank == root, True)
     return target.collective(ops.GATHER, (adopt(tensor, "tensor", False),), outputs, async_op, label, None, root)
 
 
@@ -189,9 +196,11 @@ def scatter(
     if (target := member(group)) is None:
         return None
     root = resolve_rank(target, "src", src, group_src, default=0)
+    if not async_op and repeat_listed(target, ops.SCATTER, scatter_list, tensor, label, None, root):
+        return None
     if detour.needed(scatter_list, tensor):
         return detour.work(ops.SCATTER, scatter, locals())
-    inputs = _root_list(scatter_list, "scatter_list", target.rank == root, False)
+    inputs = adopt_root_list(scatter_list, "scatter_list", target.rank == root, False)
     return target.collective(ops.SCATTER, inputs, (adopt(tensor, "tensor", True),), async_op, label, None, root)
 
 
@@ -206,6 +215,8 @@ def reduce_scatter(
 ) -> Work | None:
     """Combine the ranks' `input_list[i]` into the `output` of group rank i. Sizes may differ from one i to another."""
     if (target := member(group)) is None:
+        return None
+    if not async_op and repeat_listed(target, ops.REDUCE_SCATTER, input_list, output, label, op, None):
         return None
     if detour.needed(input_list, output):
         return detour.work(ops.REDUCE_SCATTER, reduce_scatter, locals())
@@ -244,6 +255,8 @@ def all_to_all(
     """Send `input_tensor_list[j]` of group rank i into `output_tensor_list[i]` of group rank j."""
     if (target := member(group)) is None:
         return None
+    if not async_op and repeat_listed(target, ops.ALL_TO_ALL, input_tensor_list, output_tensor_list, label, None, None):
+        return None
     if detour.needed(input_tensor_list, output_tensor_list):
         return detour.work(ops.ALL_TO_ALL, all_to_all, locals())
     inputs = adopt_all(input_tensor_list, "input_tensor_list", False)
@@ -264,16 +277,13 @@ def all_to_all_single(
     """`all_to_all` along the first axis, in equal parts by default: [1, 2] and [3, 4] give [1, 3] and [2, 4]."""
     if (target := member(group)) is None:
         return None
+    even = input_split_sizes is None and output_split_sizes is None
+    if even and not async_op and repeat(target, ops.ALL_TO_ALL_SINGLE, input, output, label, None, None):
+        return None
     splits = (
         parse_splits(input_split_sizes, "input_split_sizes"),
         parse_splits(output_split_sizes, "output_split_sizes"),
     )
-    if (
-        not async_op
-        and splits == (None, None)
-        and repeat(target, ops.ALL_TO_ALL_SINGLE, input, output, label, None, None)
-    ):
-        return None
     if detour.needed(input, output):
         return detour.work(ops.ALL_TO_ALL_SINGLE, all_to_all_single, locals())
     inputs, outputs = (adopt(input, "input", False),), (adopt(output, "output", True),)
@@ -284,6 +294,9 @@ def all_gather_into_tensor(
     output_tensor: Any, input_tensor: Any, group: GroupLike = None, async_op: bool = False, *, label: str | None = None
 ) -> Work | None:
     """The older name of `all_gather_single`."""
+    target, what = member(group), ops.ALL_GATHER_SINGLE
+    if target and not async_op and repeat(target, what, input_tensor, output_tensor, label, None, None):
+        return None
     return all_gather_single(output_tensor, input_tensor, group, async_op, label=label)
 
 
@@ -297,19 +310,19 @@ def reduce_scatter_tensor(
     label: str | None = None,
 ) -> Work | None:
     """The older name of `reduce_scatter_single`."""
+    target = member(group)
+    if target and not async_op and repeat(target, ops.REDUCE_SCATTER_SINGLE, input, output, label, op, None):
+        return None
     return reduce_scatter_single(output, input, op, group, async_op, label=label)
 
 
-def allow_shortcuts(allowed: bool) -> None:
-    """A tracer must see calls on plain arrays too. Rebinding the name costs the shortcut nothing, as a flag would."""
-    global repeat
-    repeat = shortcuts.repeat if allowed else lambda *_: False
-
-
-def _root_list(arrays: Any, name: str, is_root: bool, writable: bool) -> list[Buffer]:
-    buffers = [] if arrays is None else adopt_all(arrays, name, writable)
-    if is_root and not buffers:
-        raise ValueError(f"{name}: expected one array for each rank on the root, got {arrays!r}")
-    if buffers and not is_root:
-        raise ValueError(f"{name}: expected None on a rank that is not the root, got {len(buffers)} arrays")
-    return buffers
+def _cells(rows: Any, height: int, model: Any) -> list[Any] | None:
+    """The items of a list of `height` lists, if each is as long as `model`."""
+    if type(rows) is not list or type(model) is not list or len(rows) != height:
+        return None
+    cells: list[Any] = []
+    for row in rows:
+        if type(row) is not list or len(row) != len(model):
+            return None
+        cells += row
+    return cells

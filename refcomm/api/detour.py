@@ -11,7 +11,9 @@ from threading import get_ident
 from typing import Any
 
 from refcomm.ops import Op
+from refcomm.shortcuts import lookup
 from refcomm.work import Work
+from refcomm.world import current
 
 # By thread, the tracer that is recording there, or None while it is running an operation itself.
 tracers: dict[int, Any] = {}
@@ -35,6 +37,10 @@ class Call:
 
 # `refcomm.lazy` is a later layer, so it puts its one handler here.
 handlers: list[Callable[[Call], Any]] = []
+
+
+def allow_shortcuts(allowed: bool) -> None:
+    lookup.allow(allowed, list(current.runtime.groups) if current.runtime else ())
 
 
 def needed(*arrays: Any) -> bool:

@@ -10,6 +10,7 @@ from refcomm.api import detour
 from refcomm.buffers.adopt import adopt
 from refcomm.buffers.buffer import Buffer
 from refcomm.process_group import Group
+from refcomm.shortcuts.lookup import repeat_message
 from refcomm.work import Work
 from refcomm.world import GroupLike, member, resolve_rank, whole_number
 
@@ -22,11 +23,13 @@ def send(
     """Send `tensor` to `dst`. A short message is buffered; a long one waits for its receive."""
     if (target := member(group)) is None:
         return
+    peer, number = other_rank(target, "dst", dst, group_dst), _tag(target, tag)
+    if repeat_message(target, ops.SEND, tensor, peer, number):
+        return
     if detour.needed(tensor):
         detour.take(ops.SEND, send, locals())
     else:
-        peer = other_rank(target, "dst", dst, group_dst)
-        _send(target, adopt(tensor, "tensor", False), peer, _tag(target, tag), False)
+        _send(target, adopt(tensor, "tensor", False), peer, number, False)
 
 
 def isend(
@@ -50,10 +53,12 @@ def recv(
     """
     if (target := member(group)) is None:
         return -1
+    peer, number = sender(target, "src", src, group_src), _tag(target, tag)
+    if source := repeat_message(target, ops.RECV, tensor, peer, number):
+        return source[0]  # type: ignore[no-any-return]
     if detour.needed(tensor):
         return cast(int, detour.take(ops.RECV, recv, locals()))
-    peer = sender(target, "src", src, group_src)
-    return cast(int, _receive(target, adopt(tensor, "tensor", True), peer, _tag(target, tag), False))
+    return cast(int, _receive(target, adopt(tensor, "tensor", True), peer, number, False))
 
 
 def irecv(

@@ -13,6 +13,7 @@ import mmap
 import os
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 from mpi4py import MPI
@@ -22,7 +23,7 @@ from refcomm.analysis.agreement import MODULUS
 # Beyond this, reading every rank's vote costs more than a tree of messages.
 MAX_SHARED_RANKS = 256
 _SHARED_FOLDER = "/dev/shm"
-_GLANCES = range(250)
+_GLANCES = range(100)
 
 
 class Ballot(Protocol):
@@ -35,8 +36,8 @@ class Ballot(Protocol):
 
     def Test(self) -> bool: ...
 
-    def voter(self, fingerprint: int) -> Callable[[], bool]:
-        """A function that votes, willing to block. It is True if all agree within moments; if not, use `Test`."""
+    def voter(self, fingerprint: int, balance: int, blocking: bool) -> Callable[[], object]:
+        """A function that votes. It may return True if all cast the same vote within moments; if not, use `Test`."""
 
     def withdraw(self) -> None:
         """Take back an open vote, where that is possible, so that a late rank does not pass on it."""
@@ -65,15 +66,8 @@ class MessageBallot:
         self.blocking = not self._tally[1]
         return True
 
-    def voter(self, fingerprint: int) -> Callable[[], bool]:
-        def vote() -> bool:
-            self.cast(fingerprint, 0, True)
-            for _ in _GLANCES:
-                if self.Test():
-                    return self.agreed and self.blocking
-            return False
-
-        return vote
+    def voter(self, fingerprint: int, balance: int, blocking: bool) -> Callable[[], object]:
+        return partial(self.cast, fingerprint, balance, blocking)
 
     def withdraw(self) -> None:
         pass
@@ -119,7 +113,9 @@ class SharedBallot:
         self._open = False
         return True
 
-    def voter(self, fingerprint: int) -> Callable[[], bool]:
+    def voter(self, fingerprint: int, balance: int, blocking: bool) -> Callable[[], object]:
+        if balance or not blocking:
+            return partial(self.cast, fingerprint, balance, blocking)
         rank, size, neighbour = self._rank, self._size, self._rank - 1
         # For each round: the next one, and its row and word.
         rounds = [(turn, self._rows[turn & 1], fingerprint << 2 | 2 | turn >> 1) for turn in (1, 2, 3, 0)]

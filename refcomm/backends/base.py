@@ -19,10 +19,30 @@ class Request(Protocol):
 # A call is a generator that yields each request that it has to wait for. Its frame holds the buffers.
 Steps = Generator[Request, None, None]
 Counts = Sequence[int]
+# What goes to each peer, and what comes from each.
+BothCounts = tuple[Counts, Counts]
 # Pairs of a peer and an array.
 Transfers = Sequence[tuple[int, Array]]
-# A call that may block, given what to send and where to receive, which are the same array for a call in place.
-Direct = Callable[[Array, Array], Request | None]
+# One call of a library, given what to send and where to receive, which are the same array for a call in place.
+Direct = Callable[[Any, Any], Request | None]
+
+
+class Then:
+    """A request, and what is to be done once when it has finished."""
+
+    def __init__(self, request: Request, finish: Callable[[], object]) -> None:
+        self._request = request
+        self._finish: Callable[[], object] | None = finish
+
+    def Test(self) -> bool:
+        if self._finish is not None and self._request.Test():
+            finish, self._finish = self._finish, None
+            finish()
+        return self._finish is None
+
+
+def awaiting(requests: Sequence[Request], *buffers: object) -> Steps:
+    yield from requests
 
 
 class Backend(Protocol):
@@ -37,8 +57,16 @@ class Backend(Protocol):
     def supports(self, pattern: str, wire: np.dtype[Any] | None, op: str | None) -> bool:
         """Whether the library computes this correctly."""
 
-    def bind(self, pattern: str, op: str | None, root: int, model: Array) -> Direct | None:
-        """The same as the method `pattern` with `blocking` set and equal shares, for arrays like `model`."""
+    def bind(
+        self,
+        pattern: str,
+        op: str | None,
+        root: int,
+        model: Array,
+        counts: BothCounts | None,
+        blocking: bool,
+    ) -> Direct:
+        """The same as the method `pattern`, for inputs like `model`, of any shape. Only all_to_all has `counts`."""
 
     def barrier(self, blocking: bool) -> Request | None: ...
 
@@ -57,9 +85,7 @@ class Backend(Protocol):
 
     def scatter(self, send: Array | None, recv: Array, root: int, blocking: bool) -> Request | None: ...
 
-    def all_to_all(
-        self, send: Array, recv: Array, counts: tuple[Counts, Counts] | None, blocking: bool
-    ) -> Request | None: ...
+    def all_to_all(self, send: Array, recv: Array, counts: BothCounts | None, blocking: bool) -> Request | None: ...
 
     def close(self) -> None:
         """Release what the group held. No call is pending."""

@@ -8,11 +8,15 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from refcomm.backends.base import Counts, Direct, Request, Transfers
+from refcomm.backends.base import BothCounts, Counts, Direct, Request, Transfers
 from refcomm.buffers.dtypes import NATIVE, Array
 
 _BYTE, _IN_PLACE = MPI.BYTE, MPI.IN_PLACE
 _OPS = {name: getattr(MPI, name) for name in ("SUM", "MIN", "MAX", "BAND", "BOR", "BXOR")} | {"PRODUCT": MPI.PROD}
+_NAMES = {
+    **{"all_reduce": "Allreduce", "reduce": "Reduce", "reduce_scatter": "Reduce_scatter_block", "broadcast": "Bcast"},
+    **{"all_gather": "Allgather", "gather": "Gather", "scatter": "Scatter", "all_to_all": "Alltoall"},
+}
 
 
 def _octets(array: Array | None) -> Any:
@@ -53,18 +57,32 @@ class MpiBackend:
     def supports(self, pattern: str, wire: np.dtype[Any] | None, op: str | None) -> bool:
         return True
 
-    def bind(self, pattern: str, op: str | None, root: int, model: Array) -> Direct | None:
-        if model.dtype not in NATIVE:
-            return None
-        comm, how = self.comm, _OPS[op or "SUM"]
-        all_reduce = comm.Allreduce
+    def bind(
+        self,
+        pattern: str,
+        op: str | None,
+        root: int,
+        model: Array,
+        counts: BothCounts | None,
+        blocking: bool,
+    ) -> Direct:
+        name = "Alltoallv" if counts else _NAMES[pattern]
+        call, how = getattr(self.comm, name if blocking else f"I{name.lower()}"), _OPS[op or "SUM"]
+        # mpi4py is faster when it is told the type than when it reads the array's.
+        kind, is_root = MPI.Datatype.fromcode(model.dtype.char) if op else _BYTE, root == self.rank
+        if counts:
+            sends, recvs = (_shares(model, side)[1] for side in counts)
+            return lambda send, recv: call((send, sends, _BYTE), (recv, recvs, _BYTE))
         calls: dict[str, Direct] = {
-            "all_reduce": lambda send, recv: all_reduce(_IN_PLACE, recv, how),
-            "reduce": lambda send, recv: self.reduce(send, op or "SUM", root, True),
-            "reduce_scatter": lambda send, recv: comm.Reduce_scatter_block(send, recv, how),
-            "broadcast": lambda send, recv: comm.Bcast((send, _BYTE), root),
-            "all_gather": lambda send, recv: comm.Allgather((send, _BYTE), (recv, _BYTE)),
-            "all_to_all": lambda send, recv: comm.Alltoall((send, _BYTE), (recv, _BYTE)),
+            "all_reduce": lambda send, recv: call(_IN_PLACE, (recv, kind), how),
+            "reduce": lambda send, recv: (
+                call(_IN_PLACE, (recv, kind), how, root) if is_root else call((send, kind), None, how, root)
+            ),
+            "reduce_scatter": lambda send, recv: call((send, kind), (recv, kind), how),
+            "broadcast": lambda send, recv: call((send, kind), root),
+            "gather": lambda send, recv: call((send, kind), (recv, kind) if is_root else None, root),
+            "scatter": lambda send, recv: call((send, kind) if is_root else None, (recv, kind), root),
+            **dict.fromkeys(("all_gather", "all_to_all"), lambda send, recv: call((send, kind), (recv, kind))),
         }
         return calls[pattern]
 
@@ -100,17 +118,26 @@ class MpiBackend:
     def scatter(self, send: Array | None, recv: Array, root: int, blocking: bool) -> Request | None:
         return (self.comm.Scatter if blocking else self.comm.Iscatter)(_octets(send), _octets(recv), root)
 
-    def all_to_all(
-        self, send: Array, recv: Array, counts: tuple[Counts, Counts] | None, blocking: bool
-    ) -> Request | None:
+    def all_to_all(self, send: Array, recv: Array, counts: BothCounts | None, blocking: bool) -> Request | None:
         comm = self.comm
         if counts is None:
             return (comm.Alltoall if blocking else comm.Ialltoall)(_octets(send), _octets(recv))
         return (comm.Alltoallv if blocking else comm.Ialltoallv)(_shares(send, counts[0]), _shares(recv, counts[1]))
 
+    def send(self, array: Array, peer: int, tag: int) -> MPI.Request:
+        return self.comm.Isend(_octets(array), peer, tag)
+
+    def receive(self, array: Array, peer: int, tag: int) -> MPI.Request:
+        return self.comm.Irecv(_octets(array), peer, tag)
+
     def exchange(self, sends: Transfers, recvs: Transfers, tag: int, blocking: bool) -> Request | None:
-        requests = [self.comm.Irecv(_octets(array), peer, tag) for peer, array in recvs]
-        requests += [self.comm.Isend(_octets(array), peer, tag) for peer, array in sends]
+        """NumPy copies this rank's own share, which takes MPICH twice as long."""
+        source, target = dict(sends).get(self.rank), dict(recvs).get(self.rank)
+        own = self.rank if type(source) is np.ndarray and type(target) is np.ndarray else None
+        requests = [self.send(array, peer, tag) for peer, array in sends if peer != own]
+        requests += [self.receive(array, peer, tag) for peer, array in recvs if peer != own]
+        if own is not None:
+            target.ravel()[...] = source.ravel()  # type: ignore[union-attr]
         if blocking:
             MPI.Request.Waitall(requests)
             return None

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from refcomm.backends.base import Counts, Request, Transfers
+from refcomm.backends.base import Counts, Request, Then, Transfers
 from refcomm.buffers import dtypes
 from refcomm.buffers.cuda import Fence, Gpu
 from refcomm.buffers.dtypes import Array
@@ -20,18 +20,6 @@ from refcomm.buffers.pinned import Lease, pool
 # Whether the library takes device pointers for a pattern, given whether the call blocks.
 TakesPointers = Callable[[str, bool], bool]
 Pieces = Iterator[tuple[int, Array]]
-
-
-class _Then:
-    def __init__(self, request: Request, finish: Callable[[], None]) -> None:
-        self._request = request
-        self._finish: Callable[[], None] | None = finish
-
-    def Test(self) -> bool:
-        if self._finish is not None and self._request.Test():
-            finish, self._finish = self._finish, None
-            finish()
-        return self._finish is None
 
 
 class DeviceBackend:
@@ -136,7 +124,7 @@ class DeviceBackend:
         if request is None:
             finish()
             return None
-        return _Then(request, finish)
+        return Then(request, finish)
 
     def _download(self, array: Array) -> tuple[Array, Lease, Fence]:
         lease = pool.lease(array.nbytes)

@@ -100,7 +100,7 @@ class Case:
         places = np.arange(_PERIOD)
         if self.reduce_op is None:
             return (places + 7 * rank) % 127 + 1
-        return 1 + (places % self.ranks == rank) * (1 + places % 5)
+        return np.where(places % self.ranks == rank, 2 + places % 5, 1)
 
     def _tiled(self, period: Array, start: int, length: int) -> Array:
         return np.tile(np.roll(period, -start).astype(self.dtype), length // _PERIOD + 1)[:length]

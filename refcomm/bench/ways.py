@@ -87,9 +87,9 @@ def _with_torch_api(
             return None
         if name == "output_tensor_lists":
             return [argument("tensors", share) for share in np.split(array, case.ranks)]
-        if name.endswith("list") and op.listed:
+        if ops.names_a_list(name) and op.listed:
             return [convert(share) for share in np.split(array, case.ranks)]
-        return [convert(half) for half in np.array_split(array, 2)] if name.endswith(("list", "s")) else convert(array)
+        return [convert(half) for half in np.array_split(array, 2)] if ops.names_a_list(name) else convert(array)
 
     function = getattr(api, op.name)
     signature = inspect.signature(function)

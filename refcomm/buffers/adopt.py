@@ -35,6 +35,15 @@ def adopt_all(values: object, name: str, writable: bool) -> list[Buffer]:
     return [adopt(value, f"{name}[{index}]", writable) for index, value in enumerate(values)]
 
 
+def adopt_root_list(arrays: Any, name: str, is_root: bool, writable: bool) -> list[Buffer]:
+    buffers = [] if arrays is None else adopt_all(arrays, name, writable)
+    if is_root and not buffers:
+        raise ValueError(f"{name}: expected one array for each rank on the root, got {arrays!r}")
+    if buffers and not is_root:
+        raise ValueError(f"{name}: expected None on a rank that is not the root, got {len(buffers)} arrays")
+    return buffers
+
+
 def _buffer(value: Any, name: str, writable: bool) -> Buffer:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):

@@ -10,7 +10,6 @@ import argparse
 import importlib.util
 import json
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,6 +20,7 @@ import numpy as np
 import refcomm
 from refcomm.bench import output
 from refcomm.bench.cases import OPERATIONS, PING_PONG, UFUNCS, Case
+from refcomm.config import parse_size
 from refcomm.ops import ReduceOp
 from refcomm.records.model import Json
 
@@ -71,6 +71,11 @@ def run(options: argparse.Namespace) -> int:
     from refcomm.bench import timing
 
     is_first = refcomm.get_rank() == 0
+
+    def show(text: str) -> None:
+        if is_first:
+            print(text, flush=True)
+
     problems = [_find_problem(options) if is_first else None]
     refcomm.broadcast_object_list(problems, 0)
     if problems[0]:
@@ -79,7 +84,6 @@ def run(options: argparse.Namespace) -> int:
         rows: list[Json] = []
         report = {"version": 1, **job, "async": options.is_async, "results": rows}
         method = timing.Method(job["compared"], options.rounds, options.iters, options.warmup_iters, options.is_async)
-        show = (lambda text: print(text, flush=True)) if is_first else (lambda text: None)
         show(f"# refcomm {job['refcomm']}: {output.title(report)}")
         for case in dict.fromkeys(_cases(options, sizes, dtypes, job["ranks"])):
             if not rows or rows[-1]["op"] != case.op.name:
@@ -159,9 +163,7 @@ def _refuse(problem: object) -> int:
 
 
 def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMG])I?)?B?", text.strip().upper())
-    size = int(float(match[1]) * 1024 ** " KMG".index(match[2] or " ")) if match else 0
-    if size < 1:
+    if not (size := parse_size(text)):
         raise argparse.ArgumentTypeError(f"expected a positive size such as 8, 64K, 1M or 2G, got {text!r}")
     if size > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise argparse.ArgumentTypeError(f"expected a size within this host's {memory >> 30} GiB, got {text!r}")

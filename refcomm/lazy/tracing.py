@@ -6,8 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from refcomm.api.collectives import allow_shortcuts
-from refcomm.api.detour import tracers
+from refcomm.api.detour import allow_shortcuts, tracers
 from refcomm.lazy.capture import capturing
 from refcomm.lazy.graph import Graph
 from refcomm.lazy.recorder import Recorder

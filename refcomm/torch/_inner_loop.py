@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from refcomm import ops, shortcuts
+from refcomm import ops
 from refcomm.buffers.adopt import adopt
 from refcomm.buffers.dtypes import NATIVE, Array
 from refcomm.buffers.foreign import Memory
@@ -17,15 +17,15 @@ from refcomm.ops import ReduceOp
 from refcomm.planning import Plan
 from refcomm.process_group import Group
 from refcomm.progress import keep_for_ever
+from refcomm.shortcuts import collectives, lookup
 
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in NATIVE.values()}
-_KEPT = 1024
 
 
 def repeat_all_reduce(group: Group, tensor: torch.Tensor, op: ReduceOp) -> bool:
     """Run the call and return True, or do nothing and return False."""
     dense = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested and tensor.is_contiguous()
-    if not (dense and group.may_block) or tensor.is_neg() or tensor.is_conj():
+    if not (dense and group.watchdog.threaded) or tensor.is_neg() or tensor.is_conj():
         return False
     dtype, shape = tensor.dtype, tensor.shape
     array = _view(tensor.data_ptr(), dtype, shape)
@@ -40,12 +40,8 @@ def repeat_all_reduce(group: Group, tensor: torch.Tensor, op: ReduceOp) -> bool:
     site = group.tracker.prepare(group.ledger, plan, _getframe(2)).site
     shortcut: Any = group.shortcuts.get((plan, site))
     if shortcut is None:
-        direct = plan.bind(array) if plan.bind else None
-        if direct is None:
-            return False
-        if len(group.shortcuts) >= _KEPT:
-            group.shortcuts.clear()
-        shortcut = group.shortcuts[plan, site] = shortcuts.build(group, ops.ALL_REDUCE, plan, direct, _getframe(2))
+        made = collectives.build(group, ops.ALL_REDUCE, None, op, None, _getframe(2), array, array)
+        shortcut = lookup.keep(group, (plan, site), made)
     try:
         return bool(shortcut(array, array))
     except BaseException:
@@ -55,7 +51,7 @@ def repeat_all_reduce(group: Group, tensor: torch.Tensor, op: ReduceOp) -> bool:
         raise
 
 
-@lru_cache(maxsize=_KEPT)
+@lru_cache(maxsize=lookup.KEPT)
 def _view(pointer: int, dtype: torch.dtype, shape: torch.Size) -> Array | None:
     """It keeps nothing alive, so it is right for whichever tensor lies there now."""
     if not pointer or dtype not in _DTYPES or pointer % dtype.itemsize:

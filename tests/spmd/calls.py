@@ -8,7 +8,7 @@ from tests.spmd import oracle
 REDUCING = ["all_reduce", "all_reduce_coalesced", "reduce", "reduce_scatter", "reduce_scatter_single"]
 REDUCING += ["reduce_scatter_uneven"]
 MOVING = ["broadcast", "all_gather", "all_gather_uneven", "all_gather_single", "all_gather_coalesced", "gather"]
-MOVING += ["scatter", "all_to_all", "all_to_all_single", "all_to_all_splits"]
+MOVING += ["scatter", "all_to_all", "all_to_all_single", "all_to_all_splits", "all_to_all_even"]
 
 
 class Call:
@@ -118,9 +118,12 @@ class Call:
         sent = [self._of(self.rank, peer, shape_of(self.rank, peer)) for peer in self.ranks]
         return sent, [self._of(peer, self.rank, shape_of(peer, self.rank)) for peer in self.ranks]
 
-    def _all_to_all(self):
-        sent, due = self._pairs(self._rows)
+    def _all_to_all(self, shape_of=None):
+        sent, due = self._pairs(shape_of or self._rows)
         return self.api.all_to_all([*map(self._output, due)], [*map(self._input, sent)], **self.options)
+
+    def _all_to_all_even(self):
+        return self._all_to_all(lambda source, target: None)
 
     def _all_to_all_single(self):
         sent, due = map(self._joined, self._pairs(lambda source, target: None))

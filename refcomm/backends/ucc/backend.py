@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from refcomm.backends.base import Counts, Direct, Request
+from refcomm.backends.base import BothCounts, Counts, Direct, Request
 from refcomm.backends.ucc import binding, table
 from refcomm.backends.ucc.binding import UccError, check
 from refcomm.backends.ucc.context import Team
@@ -119,21 +119,29 @@ class UccBackend:
     def supports(self, pattern: str, wire: np.dtype[Any] | None, op: str | None) -> bool:
         return table.computes(self._memory, pattern, None if wire is None else wire.name, op)
 
-    def bind(self, pattern: str, op: str | None, root: int, model: Array) -> Direct | None:
+    def bind(
+        self,
+        pattern: str,
+        op: str | None,
+        root: int,
+        model: Array,
+        counts: BothCounts | None,
+        blocking: bool,
+    ) -> Direct:
         how = op or "SUM"
         starts: dict[str, Direct] = {
-            "all_reduce": lambda send, recv: self.all_reduce(recv.ravel(), how, True),
-            "reduce": lambda send, recv: self.reduce(send, how, root, True),
-            "reduce_scatter": lambda send, recv: self.reduce_scatter(send, recv, how, True),
-            "broadcast": lambda send, recv: self.broadcast(send, root, True),
-            "all_gather": lambda send, recv: self.all_gather(send, recv, None, True),
-            "all_to_all": lambda send, recv: self.all_to_all(send, recv, None, True),
+            "all_reduce": lambda send, recv: self.all_reduce(recv.ravel(), how, blocking),
+            "reduce": lambda send, recv: self.reduce(send, how, root, blocking),
+            "reduce_scatter": lambda send, recv: self.reduce_scatter(send, recv, how, blocking),
+            "broadcast": lambda send, recv: self.broadcast(send, root, blocking),
+            "all_gather": lambda send, recv: self.all_gather(send, recv, None, blocking),
+            "gather": lambda send, recv: self.gather(send, recv, root, blocking),
+            "scatter": lambda send, recv: self.scatter(send, recv, root, blocking),
+            "all_to_all": lambda send, recv: self.all_to_all(send, recv, counts, blocking),
         }
-        if model.dtype not in NATIVE:
-            return None
         if pattern != "all_reduce":
             return starts[pattern]
-        if standing := self._standing.get((model.dtype, model.size, how)):
+        if blocking and (standing := self._standing.get((model.dtype, model.size, how))):
             return _bind_standing(standing, model.shape)
         # A small one that is not standing yet may be about to become so on the other ranks.
         return starts[pattern] if model.nbytes <= _STANDING_BYTES else self._bind_in_place(model, how)
@@ -193,7 +201,7 @@ class UccBackend:
         side, kept = (None, None) if send is None else self._shares(send, [recv.size] * self.team.size)
         return self._prepare("SCATTERV", side, self._octets(recv), flags=_WIDE_COUNTS, root=root, kept=kept).post()
 
-    def all_to_all(self, send: Array, recv: Array, counts: tuple[Counts, Counts] | None, blocking: bool) -> Request:
+    def all_to_all(self, send: Array, recv: Array, counts: BothCounts | None, blocking: bool) -> Request:
         if counts is None:
             return self._prepare("ALLTOALL", self._octets(send), self._octets(recv)).post()
         source, target = self._shares(send, counts[0]), self._shares(recv, counts[1])

@@ -1,0 +1,121 @@
+"""The shortcut of a collective: `Group.run`, in one function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from threading import get_ident
+from time import monotonic_ns
+from types import FrameType
+from typing import Any
+
+from refcomm import ops
+from refcomm.backends.base import awaiting
+from refcomm.buffers.adopt import adopt, adopt_all, adopt_root_list
+from refcomm.buffers.dtypes import NATIVE
+from refcomm.ops import Op
+from refcomm.planning import plan_barrier
+from refcomm.process_group import Group
+from refcomm.records import layout
+from refcomm.records.layout import BLOCKED, COLLECTIVE, ENDED_WORD, ENTRY_WORDS, STARTED_WORD
+from refcomm.shortcuts import moves
+from refcomm.transfer import Buffers
+
+
+def build(
+    group: Group, op: Op, label: Any, reduce_op: Any, root: int | None, caller: FrameType, send: Any, recv: Any
+) -> Callable[[Any, Any], bool] | None:
+    """A shortcut for calls from `caller` on arrays like these, if there can be one."""
+    is_root = group.rank == root
+    inputs, outputs = _adopted(op, is_root, send, recv)
+    if any(buffer.flat is None or buffer.dtype not in NATIVE.values() for buffer in (*inputs, *outputs)):
+        return None
+    if op is ops.BARRIER:
+        plan = plan_barrier(group.setting, {})
+    elif send is recv and op.reads != op.writes:
+        return None
+    else:
+        splits = (None, None) if op is ops.ALL_TO_ALL_SINGLE else None
+        plan = group.plan(op, inputs, outputs, label, reduce_op, root, splits)
+    direct = moves.bind(op, plan, send, recv, group.may_block and plan.checked, group.scratch)
+    if direct is None:
+        return None
+
+    tracker, ledger, watchdog, writer = group.tracker, group.ledger, group.watchdog, group.tracker.writer
+    with group.lock:
+        ticket = tracker.prepare(ledger, plan, caller)
+        tracker.renew_texts(plan, ticket.site)
+        texts = plan.position, ticket.site.position
+    constant = layout.ENTRY_CONSTANTS.pack(
+        plan.balance, plan.fingerprint, *texts, -1, -1, ledger.pg_id, COLLECTIVE, BLOCKED
+    )
+    ballot, willing = group.ballot, group.may_block
+    vote = ballot.voter(plan.fingerprint, plan.balance, willing) if plan.checked else None
+    thread, oldest_text, spin = get_ident(), min(texts), group.progress.spin
+    acquire, release, write_entry = group.lock.acquire, group.lock.release, layout.REPEATED_ENTRY.pack_into
+    words, open_calls, end, counter = writer.words, tracker.open, tracker.end, ledger.row + layout.SENT_WORD
+
+    def shortcut(send: Any, recv: Any) -> bool:
+        acquire()
+        try:
+            base = tracker.cursor
+            if group.busy or ledger.failure or base in open_calls or get_ident() != thread:
+                return False
+            if oldest_text < writer.text_floor:
+                group.shortcuts.clear()
+                return False
+            # As Tracker.enter.
+            tracker.cursor = base + ENTRY_WORDS if base + ENTRY_WORDS < end else tracker.first
+            tracker.calls = serial = tracker.calls + 1
+            ledger.operations = op_id = ledger.operations + 1
+            ledger.collectives = seq = ledger.collectives + 1
+            write_entry(words, 8 * base, serial, now := monotonic_ns(), seq, ledger.messages, op_id, constant, serial)
+            words[counter], ticket.words, ticket.base = seq, words, base
+            open_calls[base] = ticket
+            group.busy = True
+        finally:
+            release()
+        request = None
+        try:
+            quick = vote is None or vote()
+            if not quick and spin(ballot) and ballot.agreed and ballot.blocking == willing:
+                quick, now = True, monotonic_ns()
+            if quick:
+                if now > watchdog.fresh_until:
+                    group.catch_up()
+                ticket.words[ticket.base + STARTED_WORD] = now
+                request = direct(send, recv)
+                if request is not None and spin(request):
+                    request = None
+        except BaseException as raised:
+            group.give_up(ticket, raised, (send, recv, request, direct), True)
+        if not quick:
+            steps = group.steps(ticket, plan, *_adopted(op, is_root, send, recv), willing, voted=True)
+            group.run_here(ticket, steps, True)
+            return True
+        if request is not None:
+            group.run_here(ticket, awaiting([request], send, recv, direct), True)
+            return True
+        acquire()
+        try:
+            if group.queue or ticket.words is not words:
+                group.retire(ticket, True, False)
+            else:
+                words[ticket.base + ENDED_WORD] = monotonic_ns()
+                del open_calls[ticket.base]
+                group.busy = False
+        finally:
+            release()
+        return True
+
+    return shortcut
+
+
+def _adopted(op: Op, is_root: bool, send: Any, recv: Any) -> tuple[Buffers, Buffers]:
+    """Raises wherever the public function would."""
+
+    def side(arrays: Any, name: str) -> Buffers:
+        if op.pattern in ("gather", "scatter") and ops.names_a_list(name):
+            return adopt_root_list(arrays, name, is_root, True)
+        return adopt_all(arrays, name, True) if ops.names_a_list(name) else (adopt(arrays, name, True),) if name else ()
+
+    return side(send, op.reads), side(recv, op.writes)

@@ -1,0 +1,123 @@
+"""The shortcuts of a send and a receive: `Group.send` and `Group.receive` for an array that moves in one piece."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from threading import get_ident
+from types import FrameType
+from typing import Any
+
+from refcomm import ops
+from refcomm.backends.base import Request, awaiting
+from refcomm.buffers.adopt import adopt
+from refcomm.buffers.dtypes import NATIVE, Array
+from refcomm.messages import ENVELOPE, ROOM_BYTES, MessagePlan
+from refcomm.monitor.sites import Site
+from refcomm.monitor.tracker import Ticket
+from refcomm.ops import Op
+from refcomm.process_group import Group
+from refcomm.records.layout import ANY_SOURCE, BLOCKED, RECV, SEND, SENT_WORD
+from refcomm.transfer import CHUNK_BYTES
+
+# Given the array, the peer's group rank and the tag. A receive's returns the sender's global rank in a tuple.
+Shortcut = Callable[[Array, Any, int], Any]
+
+
+def build(group: Group, op: Op, caller: FrameType, model: Array, *_: object) -> Shortcut | None:
+    if model.dtype not in NATIVE or not 0 < model.nbytes <= CHUNK_BYTES:
+        return None
+    plan = group.message_plan(op, adopt(model, "tensor", True))
+    with group.lock:
+        site = group.tracker.prepare(group.ledger, plan, caller).site
+    return (_send if op is ops.SEND else _receive)(group, plan, site, model.size, model.itemsize)
+
+
+def _send(group: Group, plan: MessagePlan, site: Site, count: int, itemsize: int) -> Shortcut:
+    tracker, ledger, ranks, post, spin = group.tracker, group.ledger, group.ranks, group.post, group.progress.spin
+    thread, acquire, release = get_ident(), group.lock.acquire, group.lock.release
+    is_inside, post_data = plan.fits_inside(count * itemsize), group.setting.fabric.mpi.send
+
+    def send(data: Array, peer: int, tag: int) -> bool:
+        if ledger.failure or get_ident() != thread:
+            return False
+        ticket = Ticket()
+        ticket.ledger, ticket.signature, ticket.site = ledger, plan, site
+        requests: list[Request] = []
+        acquire()
+        try:
+            ledger.messages += 1
+            pairing = tracker.count(ledger, ranks[peer], tag, SENT_WORD)
+            tracker.enter(ticket, BLOCKED, SEND, ranks[peer], tag, pairing)
+            try:
+                inside = data.tobytes() if is_inside else None
+                envelope, data_tag = post.announce(ticket, plan, count, itemsize, inside, peer, tag, pairing)
+                requests = [post_data(data, peer, data_tag), envelope] if data_tag else [envelope]
+            except BaseException as raised:
+                group.give_up(ticket, raised, data, False)
+        finally:
+            release()
+        try:
+            done = all(map(spin, requests))
+        except BaseException as raised:
+            group.give_up(ticket, raised, (data, requests), False)
+        if not done:
+            group.run_here(ticket, awaiting(requests, data), False)
+            return True
+        acquire()
+        try:
+            tracker.leave(ticket)
+        finally:
+            release()
+        return True
+
+    return send
+
+
+def _receive(group: Group, plan: MessagePlan, site: Site, count: int, itemsize: int) -> Shortcut:
+    tracker, ledger, ranks, post, spin = group.tracker, group.ledger, group.ranks, group.post, group.progress.spin
+    thread, acquire, release = get_ident(), group.lock.acquire, group.lock.release
+    expected, size, await_data = post.beginning(plan, count), count * itemsize, group.setting.fabric.mpi.receive
+
+    def receive(data: Array, peer: int | None, tag: int) -> tuple[int] | bool:
+        if ledger.failure or get_ident() != thread:
+            return False
+        ticket = Ticket()
+        ticket.ledger, ticket.signature, ticket.site = ledger, plan, site
+        room, octets, request = bytearray(ROOM_BYTES), data.data.cast("B"), None
+        acquire()
+        try:
+            ledger.messages += 1
+            tracker.enter(ticket, BLOCKED, RECV, ANY_SOURCE if peer is None else ranks[peer], tag, 0)
+            try:
+                envelope = post.await_envelope(room, peer, tag)
+            except BaseException as raised:
+                group.give_up(ticket, raised, room, False)
+        finally:
+            release()
+        try:
+            if ordinary := spin(envelope) and room.startswith(expected):
+                _, _, _, _, peer, pairing, data_tag, name_length, place_length = ENVELOPE.unpack_from(room)
+                request = await_data(data, peer, data_tag) if data_tag else None
+                tracker.count_received(ticket, ranks[peer], tag, pairing)
+                if request is None:
+                    start = ENVELOPE.size + name_length + place_length
+                    octets[:] = room[start : start + size]
+                elif spin(request):
+                    request = None
+        except BaseException as raised:
+            group.give_up(ticket, raised, (data, room, envelope, request), False)
+        if not ordinary:
+            buffer, source = adopt(data, "tensor", True), list[int]()
+            group.run_here(ticket, post.open(ticket, plan, lambda _: buffer, tag, source, envelope, room), False)
+            return (source[0],)
+        if request is not None:
+            group.run_here(ticket, awaiting([request], data), False)
+        else:
+            acquire()
+            try:
+                tracker.leave(ticket)
+            finally:
+                release()
+        return (ranks[peer or 0],)
+
+    return receive
