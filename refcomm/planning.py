@@ -19,6 +19,7 @@ from refcomm.monitor.tracker import Signature
 from refcomm.ops import Op
 from refcomm.records.layout import BLOCKED, BOUNDED
 from refcomm.records.model import Json
+from refcomm.riding import Ride
 from refcomm.routing import route
 from refcomm.transfer import Buffers, Movement, Mover, Reduction
 
@@ -50,12 +51,13 @@ class Setting:
 class Plan(Signature):
     """`move` runs when all fingerprints are equal, and `move_anyway`, on MPI, if they differ harmlessly."""
 
-    __slots__ = ("carrier", "checked", "gpu", "mode", "move", "move_anyway")
+    __slots__ = ("carrier", "checked", "gpu", "mode", "move", "move_anyway", "ride")
 
     def __init__(self, setting: Setting, op: Op, spec: Json, move: Mover, move_anyway: Mover | None = None) -> None:
         super().__init__({"op": op.name, "backend": "mpi", **spec}, setting.rank, setting.text_limit)
         # The owner of `move`, for arrays on the host.
         self.carrier: Movement | Reduction | None = None
+        self.ride: Ride | None = None
         self.mode = BOUNDED if "timeout" in spec else BLOCKED
         self.checked = setting.check or op.always_checked
         self.move_anyway = move_anyway or move
@@ -95,6 +97,9 @@ def plan_collective(
     spec |= {"backend": chosen.backend.name, "device": (gpu or HOST).name}
     spec |= {"reduce_op": reduce_op.name} if codec else {}
     spec |= {"by_ucc_pointer": True} if chosen.by_ucc_pointer else {}
+    may_ride = op is ops.ALL_REDUCE and setting.check and chosen.backend is setting.fabric.mpi
+    ride = Ride.offer(setting.fabric.ballot, codec, setting.rank, inputs[0].size) if codec and may_ride else None
+    spec |= {"rides": True} if ride else {}
     segment = (setting.segment_size or _SEGMENT_BYTES[setting.one_host]) // codec.wire.itemsize if codec else 0
 
     def carrier(backend: Backend, same_fingerprint: bool) -> Movement | Reduction:
@@ -104,8 +109,8 @@ def plan_collective(
         return Movement(backend, chosen.mpi, dtype, setting.rank, root or 0, counts, expects, op.listed, alike)
 
     usual = carrier(chosen.backend, setting.check)
-    plan = Plan(setting, op, spec, getattr(usual, op.pattern), getattr(carrier(chosen.mpi, False), op.pattern))
-    plan.gpu, plan.carrier = gpu, None if gpu else usual
+    plan = Plan(setting, op, spec, getattr(ride or usual, op.pattern), getattr(carrier(chosen.mpi, False), op.pattern))
+    plan.gpu, plan.carrier, plan.ride = gpu, None if gpu else usual, ride
     return plan
 
 

@@ -150,6 +150,8 @@ class Group:
         move, blocking, ballot = plan.move, False, self.ballot
         if plan.checked:
             if not voted:
+                if plan.ride:
+                    plan.ride.board(inputs[0])
                 ballot.cast(plan.fingerprint, plan.balance, may_block)
             if not ballot.Test():
                 yield ballot

@@ -56,9 +56,13 @@ class Progress:
         test = request.Test
         if test():
             return True
-        for _ in _CROWDED_SPINS if self._crowded else _SPINS:
-            if self._crowded:
+        if self._crowded:
+            for _ in _CROWDED_SPINS:
                 os.sched_yield()
+                if test():
+                    return True
+            return False
+        for _ in _SPINS:  # noqa: SIM110
             if test():
                 return True
         return False

@@ -24,7 +24,7 @@ Share = tuple[int, int, int]
 # The most that one library call moves to one peer when data goes piece by piece.
 CHUNK_BYTES = 16 << 20
 # From this size on, copying separate arrays into one costs more than sending each by itself.
-_PACK_LIMIT = 128 << 10
+_PACK_LIMIT = 16 << 10
 _COUNT_LIMIT = 2**31 - 1
 COLLECTIVE_TAG = 0
 

@@ -28,7 +28,7 @@ def digest(*values: object) -> int:
 
 
 def fingerprint(spec: Json) -> int:
-    return digest(*(spec.get(key) for key in (*_FIELDS, "backend", "by_ucc_pointer")))
+    return digest(*(spec.get(key) for key in (*_FIELDS, "backend", "by_ucc_pointer", "rides")))
 
 
 def balance(spec: Json, rank: int) -> int:

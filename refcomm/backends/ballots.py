@@ -12,17 +12,24 @@ import ctypes
 import mmap
 import os
 import weakref
-from collections.abc import Callable
-from functools import partial
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
+import numpy as np
 from mpi4py import MPI
 
 from refcomm.analysis.agreement import MODULUS
+from refcomm.buffers.dtypes import Array
+
+# Given the call's input, which it puts in the round's seat if there are any.
+Voter = Callable[[Any], object]
+Seats = Sequence[Array]
 
 # Beyond this, reading every rank's vote costs more than a tree of messages.
 MAX_SHARED_RANKS = 256
 _SHARED_FOLDER = "/dev/shm"
+# Room for all ranks' values, after each row of votes.
+_TABLE_BYTES = 4096
 _GLANCES = range(100)
 
 
@@ -31,13 +38,18 @@ class Ballot(Protocol):
 
     agreed: bool
     blocking: bool
+    # The latest round, modulo 4.
+    round: int
 
     def cast(self, fingerprint: int, balance: int, blocking: bool) -> None: ...
 
     def Test(self) -> bool: ...
 
-    def voter(self, fingerprint: int, balance: int, blocking: bool) -> Callable[[], object]:
+    def voter(self, fingerprint: int, balance: int, blocking: bool, seats: Seats) -> Voter:
         """A function that votes. It may return True if all cast the same vote within moments; if not, use `Test`."""
+
+    def tables(self, dtype: np.dtype[Any], count: int) -> list[Array] | None:
+        """If there is room, a table for even rounds and one for odd, where each rank can put a row before it votes."""
 
     def withdraw(self) -> None:
         """Take back an open vote, where that is possible, so that a late rank does not pass on it."""
@@ -51,7 +63,7 @@ class MessageBallot:
         self._size = comm.Get_size()
         self._tally = array.array("Q", [0, 0])
         self._request = MPI.REQUEST_NULL
-        self._expected = 0
+        self._expected = self.round = 0
         self.agreed = self.blocking = False
 
     def cast(self, fingerprint: int, balance: int, blocking: bool) -> None:
@@ -66,8 +78,11 @@ class MessageBallot:
         self.blocking = not self._tally[1]
         return True
 
-    def voter(self, fingerprint: int, balance: int, blocking: bool) -> Callable[[], object]:
-        return partial(self.cast, fingerprint, balance, blocking)
+    def voter(self, fingerprint: int, balance: int, blocking: bool, seats: Seats) -> Voter:
+        return lambda data: self.cast(fingerprint, balance, blocking)
+
+    def tables(self, dtype: np.dtype[Any], count: int) -> None:
+        return None
 
     def withdraw(self) -> None:
         pass
@@ -81,19 +96,21 @@ class SharedBallot:
     tells this round's words from those of the round before last.
     """
 
-    def __init__(self, words: memoryview, rank: int) -> None:
-        self._size = size = len(words) // 2
-        self._rows = (words[:size], words[size:])
+    def __init__(self, memory: memoryview, size: int, rank: int) -> None:
+        halves = memory[: len(memory) // 2], memory[len(memory) // 2 :]
+        self._size = size
+        self._rows = [half[: 8 * size].cast("Q") for half in halves]
+        self._rooms = [half[_row_bytes(size) :] for half in halves]
         self._row = self._rows[0]
         self._rank = rank
         # Starts at phase 1, because fresh memory is at phase 0.
-        self._round = 1
+        self.round = 1
         self._word = self._fingerprint = 0
         self._open = False
         self.agreed = self.blocking = False
 
     def cast(self, fingerprint: int, balance: int, blocking: bool) -> None:
-        self._round = turn = (self._round + 1) & 3
+        self.round = turn = (self.round + 1) & 3
         self._fingerprint = fingerprint
         self._open = True
         self._row = row = self._rows[turn & 1]
@@ -113,19 +130,19 @@ class SharedBallot:
         self._open = False
         return True
 
-    def voter(self, fingerprint: int, balance: int, blocking: bool) -> Callable[[], object]:
-        if balance or not blocking:
-            return partial(self.cast, fingerprint, balance, blocking)
+    def voter(self, fingerprint: int, balance: int, blocking: bool, seats: Seats) -> Voter:
         rank, size, neighbour = self._rank, self._size, self._rank - 1
-        # For each round: the next one, and its row and word.
-        rounds = [(turn, self._rows[turn & 1], fingerprint << 2 | 2 | turn >> 1) for turn in (1, 2, 3, 0)]
+        # Words with a balance differ even if all is well, and a crowded rank should not keep the processor.
+        glances, body = _GLANCES if blocking and not balance else (), (fingerprint + balance) % MODULUS << 1 | blocking
+        # For each round: the next one, and its row, word and seat.
+        rounds = [(n, self._rows[n & 1], body << 1 | n >> 1, seats[n & 1] if seats else None) for n in (1, 2, 3, 0)]
 
-        def vote() -> bool:
-            self._round, row, word = rounds[self._round]
+        def vote(data: Any) -> bool:
+            self.round, row, word, seat = rounds[self.round]
+            if seat is not None:
+                seat[...] = data
             row[rank] = word
-            if size == 2 and row[neighbour] == word:
-                return True
-            for _ in _GLANCES:
+            for _ in glances:
                 if row[neighbour] == word and (size == 2 or row.tolist().count(word) == size):
                     return True
             self._row, self._word, self._fingerprint, self._open = row, word, fingerprint, True
@@ -133,9 +150,24 @@ class SharedBallot:
 
         return vote
 
+    def tables(self, dtype: np.dtype[Any], count: int) -> list[Array] | None:
+        size = self._size
+        if size * count * dtype.itemsize > _TABLE_BYTES:
+            return None
+        return [np.frombuffer(room, dtype, size * count).reshape(size, count) for room in self._rooms]
+
     def withdraw(self) -> None:
         if self._open:
             self._row[self._rank] = self._word ^ 1
+
+
+def _row_bytes(size: int) -> int:
+    """A table is aligned for any dtype, and that of two ranks starts in the cache line of their votes."""
+    return -(-size // 2) * 16
+
+
+def _shared_bytes(size: int) -> int:
+    return 2 * 64 * -(-(_row_bytes(size) + _TABLE_BYTES) // 64)
 
 
 def new_shared_name() -> str:
@@ -148,7 +180,7 @@ def create_shared(name: str, size: int) -> bool:
     except OSError:
         return False
     try:
-        os.posix_fallocate(descriptor, 0, 16 * size)
+        os.posix_fallocate(descriptor, 0, _shared_bytes(size))
     except OSError:
         os.unlink(name)
         return False
@@ -170,11 +202,11 @@ def open_shared(name: str, size: int, rank: int) -> SharedBallot | None:
         return None
     libc = ctypes.CDLL(None)
     libc.mmap.restype = ctypes.c_ssize_t
-    length = ctypes.c_size_t(16 * size)
+    length = ctypes.c_size_t(_shared_bytes(size))
     address = libc.mmap(None, length, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, ctypes.c_long(0))
     os.close(descriptor)
     if address == -1:
         return None
     memory = (ctypes.c_char * length.value).from_address(address)
     weakref.finalize(memory, libc.munmap, ctypes.c_void_p(address), length).atexit = False
-    return SharedBallot(memoryview(memory).cast("B").cast("Q"), rank)
+    return SharedBallot(memoryview(memory).cast("B"), size, rank)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -85,6 +86,24 @@ class MpiBackend:
             **dict.fromkeys(("all_gather", "all_to_all"), lambda send, recv: call((send, kind), (recv, kind))),
         }
         return calls[pattern]
+
+    def bind_exchange(self, targets: Sequence[int], sources: Sequence[int], tag: int) -> Direct:
+        """The same as a blocking `exchange`, for a list of inputs and one of outputs, both indexed by peer."""
+        rank, isend, irecv, wait_all = self.rank, self.comm.Isend, self.comm.Irecv, MPI.Request.Waitall
+        keeps_own = rank in targets and rank in sources
+        targets, sources = ([peer for peer in peers if peer != rank] for peers in (targets, sources))
+
+        def exchange(inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+            requests = []
+            for peer in targets:
+                requests.append(isend((inputs[peer], _BYTE), peer, tag))
+            for peer in sources:
+                requests.append(irecv((outputs[peer], _BYTE), peer, tag))
+            if keeps_own:
+                outputs[rank].ravel()[...] = inputs[rank].ravel()
+            wait_all(requests)
+
+        return exchange
 
     def barrier(self, blocking: bool) -> Request | None:
         return (self.comm.Barrier if blocking else self.comm.Ibarrier)()

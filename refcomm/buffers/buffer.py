@@ -170,11 +170,15 @@ def join(parts: Sequence[Flat]) -> Flat:
 
 def overlap(inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> bool:
     """Whether an input may lie in an output's memory."""
+    return share_memory([buffer.bounds() for buffer in inputs], [buffer.bounds() for buffer in outputs])
+
+
+def share_memory(inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
     if len(inputs) * len(outputs) > _PAIRS_COMPARED:
         return True
     for one in inputs:
         for other in outputs:
-            if np.may_share_memory(one.bounds(), other.bounds()):
+            if np.may_share_memory(one, other):
                 return True
     return False
 

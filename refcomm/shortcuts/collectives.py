@@ -49,7 +49,8 @@ def build(
         plan.balance, plan.fingerprint, *texts, -1, -1, ledger.pg_id, COLLECTIVE, BLOCKED
     )
     ballot, willing = group.ballot, group.may_block
-    vote = ballot.voter(plan.fingerprint, plan.balance, willing) if plan.checked else None
+    seats = plan.ride.seats(send.shape) if plan.ride else ()
+    vote = ballot.voter(plan.fingerprint, plan.balance, willing, seats) if plan.checked else None
     thread, oldest_text, spin = get_ident(), min(texts), group.progress.spin
     acquire, release, write_entry = group.lock.acquire, group.lock.release, layout.REPEATED_ENTRY.pack_into
     words, open_calls, end, counter = writer.words, tracker.open, tracker.end, ledger.row + layout.SENT_WORD
@@ -76,7 +77,7 @@ def build(
             release()
         request = None
         try:
-            quick = vote is None or vote()
+            quick = vote is None or vote(send)
             if not quick and spin(ballot) and ballot.agreed and ballot.blocking == willing:
                 quick, now = True, monotonic_ns()
             if quick:

@@ -4,52 +4,65 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from refcomm.backends.base import Direct, Request, Then
+from refcomm.buffers.buffer import share_memory
 from refcomm.buffers.dtypes import Array
 from refcomm.buffers.scratch import Packing, Scratch
 from refcomm.ops import Op
 from refcomm.planning import Plan
+from refcomm.riding import Ride
 from refcomm.transfer import COLLECTIVE_TAG, Movement, Reduction, chunk_length
+
+if TYPE_CHECKING:
+    from refcomm.backends.mpi import MpiBackend
 
 
 def bind(op: Op, plan: Plan, send: Any, recv: Any, blocking: bool, scratch: Scratch) -> Direct | None:
     """`send` and `recv` are models: each an array, a list of them, or None."""
-    carrier, sides = plan.carrier, [_listed(send), _listed(recv)]
+    carrier, inputs, outputs = plan.carrier, _listed(send), _listed(recv)
     if carrier is None:
         return None
     if op.pattern == "barrier":
         return lambda send, recv: carrier.backend.barrier(blocking)
     # The general path leaves out some calls that would move nothing.
-    if not all(any(array.size for array in side) for side in sides if side):
+    if any(side and not _bytes(side) for side in (inputs, outputs)):
         return None
-    model, how, counts = (sides[0] or sides[1])[0], None, None
-    if isinstance(carrier, Reduction):
-        if not carrier.is_one_call(sum(array.size for array in sides[0])):
-            return None
-        how = carrier.codec.op
-    elif op.pattern == "broadcast":
-        if model.size > chunk_length(carrier.dtype):
-            return None
-    elif carrier.goes_pair_by_pair(op.pattern):
-        return _pair_by_pair(op, carrier) if op.listed and blocking else None
-    elif not carrier.is_one_call(op.pattern):
-        return None
-    elif op.pattern == "all_to_all" and not carrier.all_alike:
-        counts = carrier.counts, carrier.expects
+    if isinstance(carrier, Movement) and carrier.goes_pair_by_pair(op.pattern):
+        return _pair_by_pair(op, carrier, send, recv) if op.listed and blocking else None
     packs = [isinstance(arrays, (list, tuple)) for arrays in (send, recv)]
-    if any(pack and sum(a.nbytes for a in side) > scratch.SIDE_BYTES for pack, side in zip(packs, sides, strict=True)):
+    if (packs[0] and _bytes(inputs) > scratch.SIDE_BYTES) or (packs[1] and _bytes(outputs) > scratch.SIDE_BYTES):
         return None
-    inward = scratch.lay_out(0, send) if packs[0] else None
-    outward = inward if op.reads == op.writes else scratch.lay_out(1, recv) if packs[1] else None
-    direct = carrier.backend.bind(op.pattern, how, carrier.root, inward[0] if inward else model, counts, blocking)
-    averages = isinstance(carrier, Reduction) and not carrier.codec.is_plain
-    if isinstance(carrier, Reduction) and averages and (op.pattern != "reduce" or carrier.rank == carrier.root):
-        direct = _followed_by(direct, carrier.codec.finish)
-    return _packed(direct, inward, outward) if any(packs) else direct
+    inward = scratch.lay_out(0, inputs) if packs[0] else None
+    outward = inward if op.reads == op.writes else scratch.lay_out(1, outputs) if packs[1] else None
+    model = inward[0] if inward else (inputs or outputs)[0]
+    if isinstance(carrier, Movement):
+        direct = _moving(op.pattern, carrier, model, blocking)
+    else:
+        direct = _reducing(op.pattern, carrier, plan.ride, model, blocking)
+    return _packed(direct, inward, outward) if direct and any(packs) else direct
+
+
+def _moving(pattern: str, carrier: Movement, model: Array, blocking: bool) -> Direct | None:
+    if not carrier.is_one_call(pattern) or (pattern == "broadcast" and model.size > chunk_length(carrier.dtype)):
+        return None
+    counts = (carrier.counts, carrier.expects) if pattern == "all_to_all" and not carrier.all_alike else None
+    return carrier.backend.bind(pattern, None, carrier.root, model, counts, blocking)
+
+
+def _reducing(pattern: str, carrier: Reduction, ride: Ride | None, model: Array, blocking: bool) -> Direct | None:
+    if not (ride or carrier.is_one_call(model.size)):
+        return None
+    codec = carrier.codec
+    if ride:
+        direct = ride.bind(model.shape)
+    else:
+        direct = carrier.backend.bind(pattern, codec.op, carrier.root, model, None, blocking)
+    gets_result = pattern != "reduce" or carrier.rank == carrier.root
+    return _followed_by(direct, codec.finish) if gets_result and not codec.is_plain else direct
 
 
 def _followed_by(direct: Direct, finish: Callable[[Array], object]) -> Direct:
@@ -84,36 +97,37 @@ def _packed(direct: Direct, inward: Packing | None, outward: Packing | None) -> 
     return move
 
 
-def _pair_by_pair(op: Op, carrier: Movement) -> Direct | None:
+def _pair_by_pair(op: Op, carrier: Movement, send: Any, recv: Any) -> Direct | None:
     if max(*carrier.counts, *carrier.expects, 0) > chunk_length(carrier.dtype):
         return None
-    mpi, everyone = carrier.mpi, range(len(carrier.counts))
-    # The peers of a side that is one array.
-    partners = everyone if op.pattern == "all_gather" else [carrier.root]
+    mpi, size = cast("MpiBackend", carrier.mpi), len(carrier.counts)
+
+    def peers(arrays: Any) -> Sequence[int]:
+        is_own_share = type(arrays) is np.ndarray and op.pattern != "all_gather"
+        return [carrier.root] if is_own_share else () if arrays is None else range(size)
+
+    exchange = mpi.bind_exchange(peers(send), peers(recv), COLLECTIVE_TAG)
+    sends_one, receives_one = type(send) is np.ndarray, type(recv) is np.ndarray
     # An uneven all_to_all begins with a call for the pairs that are small, of which this rank has none.
-    nothing, zeros = np.empty((2, 0), np.uint8), [0] * len(everyone)
+    nothing, zeros = np.empty(0, np.uint8), [0] * size
     opening = mpi.bind("all_to_all", None, 0, nothing, (zeros, zeros), True) if op.pattern == "all_to_all" else None
+    openers = nothing, nothing.copy()
 
-    def pairs(arrays: Any) -> list[tuple[int, Array]]:
-        return [(peer, arrays) for peer in partners] if type(arrays) is np.ndarray else list(enumerate(arrays or ()))
-
-    def move(send: Any, recv: Any) -> Request | None:
-        if _overlap(_listed(send), _listed(recv)):
-            send = send.copy() if type(send) is np.ndarray else [array.copy() for array in send]
+    def move(send: Any, recv: Any) -> None:
+        inputs: Any = [send] if sends_one else send or ()
+        outputs: Any = [recv] if receives_one else recv or ()
+        if share_memory(inputs, outputs):
+            inputs = [array.copy() for array in inputs]
         if opening:
-            opening(*nothing)
-        return mpi.exchange(pairs(send), pairs(recv), COLLECTIVE_TAG, True)
+            opening(*openers)
+        exchange(inputs * size if sends_one else inputs, outputs * size if receives_one else outputs)
 
     return move
 
 
-def _overlap(inputs: Sequence[Array], outputs: Sequence[Array]) -> bool:
-    for one in inputs:
-        for other in outputs:
-            if np.may_share_memory(one, other):
-                return True
-    return False
-
-
 def _listed(arrays: Any) -> Sequence[Array]:
     return [arrays] if type(arrays) is np.ndarray else arrays or ()
+
+
+def _bytes(arrays: Sequence[Array]) -> int:
+    return sum(array.nbytes for array in arrays)

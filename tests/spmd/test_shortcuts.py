@@ -12,6 +12,7 @@ from tests.spmd import oracle
 from tests.spmd.calls import MOVING, REDUCING, Call
 
 REGULAR = [name for name in REDUCING + MOVING if not name.endswith(("uneven", "splits")) and name != "all_to_all"]
+pytestmark = pytest.mark.filterwarnings("error")
 dense = functools.partial(oracle.Held, library="numpy")
 strided = functools.partial(oracle.Held, layout="strided", library="numpy")
 
@@ -62,7 +63,7 @@ def test_peers_may_be_on_either_path(name, rank):
 @pytest.mark.large
 @pytest.mark.parametrize("name", REDUCING + MOVING)
 def test_peers_may_be_on_either_path_with_large_shares(name, rank):
-    for length in (2**15, 2**15 + 1, 2**18 + 1):
+    for length in (2**12, 2**12 + 1, 2**18 + 1):
         for odd in (0, 1):
             repeated(name, "float32", (length,), hold=strided if rank % 2 == odd else dense)
 
@@ -177,3 +178,31 @@ def test_a_refused_message_changes_nothing(length, rank, partner):
             outcomes.append((error.field, error.culprits, received.sum()))
     if rank % 2:
         assert outcomes == [length] * 3 + [("shape", [partner], 0), ("dtype", [partner], 0), length]
+
+
+@pytest.mark.parametrize("length", [1, 3, 100])
+def test_small_sums_are_the_same_bits_everywhere_and_every_time(length, rank, size):
+    given = np.random.default_rng(rank).normal(size=length).astype(np.float32) * 10.0**rank
+    results = []
+    for hold in [strided, dense, dense, dense, strided]:
+        held = hold(given)
+        dist.all_reduce(held.passed)
+        results.append(held.read().tobytes())
+    everyone = [None] * size
+    dist.all_gather_object(everyone, results)
+    assert len({result for results in everyone for result in results}) == 1
+
+
+def test_an_overflow_is_not_an_exception(size):
+    with np.errstate(all="raise"):
+        for _ in range(4):
+            data = np.array([3e38, np.inf * (-1) ** dist.get_rank()], np.float32)
+            dist.all_reduce(data)
+            assert size == 1 or (np.isinf(data[0]) and np.isnan(data[1]))
+
+
+def test_a_fast_rank_does_not_overwrite_what_a_slow_one_still_reads(rank, size):
+    for turn in range(300):
+        data = np.full(1 + turn % 3, turn + rank)
+        dist.all_reduce(data)
+        assert (data == size * turn + sum(range(size))).all()

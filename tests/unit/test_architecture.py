@@ -13,6 +13,7 @@ LAYERS = [
     "backends",
     "monitor",
     "transfer progress routing breakage",
+    "riding",
     "planning work",
     "messages",
     "process_group",
