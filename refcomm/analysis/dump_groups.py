@@ -110,7 +110,8 @@ def _merge_batches(rows: Rows) -> Rows:
         while start and kinds[start - 1] != BATCH_END and (seqs[start - 1], rows["p2p_seq"][start - 1]) == batch:
             start -= 1
         if start < end and kinds[end - 1] != layout.COLLECTIVE:
-            rows["failed"][start:end][kinds[start:end] != layout.COLLECTIVE] = rows["failed"][end]
+            for key in ("failed", "ended"):
+                rows[key][start:end][kinds[start:end] != layout.COLLECTIVE] = rows[key][end]
             keep[end] = False
         elif start == end == 0 or (start == end and seqs[end - 1] == seqs[end]):
             # Its members have been overwritten, or it had none, so nothing says what kind of batch it was.

@@ -9,14 +9,15 @@ import numpy as np
 
 from refcomm.analysis import agreement
 from refcomm.analysis.dump_groups import DumpGroup, Rows, close_earlier, find_groups, world_size
+from refcomm.analysis.stalls import STALL_AGE
 from refcomm.ranks import name_ranks
 from refcomm.records import layout
-from refcomm.records.dump_entries import COMPLETED, OPEN, TIMED_OUT, Catalogue
+from refcomm.records.dump_entries import COMPLETED, GIVEN_UP, OPEN, Catalogue
 from refcomm.records.dump_folder import Dumps
 from refcomm.records.model import Call, Gaps, Group, Record, Run
 
 # These cannot end well on one rank before every rank has entered them.
-_SYNCHRONIZING = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
+SYNCHRONIZING = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
 _NO_PEER = -2
 _OPEN_MESSAGES_KEPT = 256
 
@@ -119,7 +120,7 @@ def _weigh_laggards(run: Run, gaps: Gaps, catalogue: Catalogue, group: DumpGroup
         at = [
             index
             for index in np.flatnonzero(ahead)[-8:].tolist()
-            if catalogue.descriptions[rows["spec"][index]].spec["op"] in _SYNCHRONIZING
+            if catalogue.descriptions[rows["spec"][index]].spec["op"] in SYNCHRONIZING
         ]
         # In gloo's dumps a call that timed out looks finished. It would be the last that its rank made.
         if (
@@ -131,7 +132,7 @@ def _weigh_laggards(run: Run, gaps: Gaps, catalogue: Catalogue, group: DumpGroup
         elif at:
             finished = max(finished, int(rows["collective_seq"][at[-1]]))
     for row in hopeful if not finished else ():
-        row["failed"], row["waited"] = TIMED_OUT, 0
+        row["failed"] = GIVEN_UP
         note = "gloo does not record whether a call failed; one that a rank never entered is taken to have timed out"
         run.notes += [note] * (note not in run.notes)
     for rank, count in group.counts.items():
@@ -160,7 +161,7 @@ def _close_last(group: DumpGroup) -> None:
 
 
 def _call(catalogue: Catalogue, names: list[str], row: np.void) -> Call:
-    (serial, created, _, _, timeout, collective_seq, p2p_seq, op_id, pairing, _, spec, site, peer, tag, pg_id, kind,
+    (serial, created, _, ended, _, collective_seq, p2p_seq, op_id, pairing, _, spec, site, peer, tag, pg_id, kind,
      _, state, _, _) = row.item()  # fmt: skip
     done = state == COMPLETED
     return Call(
@@ -177,8 +178,9 @@ def _call(catalogue: Catalogue, names: list[str], row: np.void) -> Call:
         pairing=pairing,
         created=created,
         started=None,
-        ended=created if done else None,
-        waited=created - timeout * (state == TIMED_OUT),
+        ended=max(created, ended) if done else None,
+        # How long it took to be given up is not known, only that it counts as stalled.
+        waited=created - int(1e9 * STALL_AGE) * (state == GIVEN_UP),
         spec=catalogue.descriptions[spec].spec,
         site=catalogue.sites[site],
     )
@@ -221,6 +223,10 @@ def _add_notes(run: Run, gaps: Gaps, catalogue: Catalogue) -> None:
     if gaps.unlisted:
         names = ", ".join(gaps.unlisted[:8]) + ", ..." * (len(gaps.unlisted) > 8)
         notes.append(f"the members of group {names} are not on record; ranks that never used one are not counted in it")
+    if "gloo" not in backends and (
+        failed := [rank for rank, record in run.records.items() if (record.entries["failed"] == GIVEN_UP).any()]
+    ):
+        notes.append(f"{name_ranks(failed)} gave up on a call; dumps do not say when, or whether it had timed out")
     if "gloo" in backends:
         notes.append("gloo's dumps lack sends, receives, roots and reduce ops, so a fault in those is not seen")
     elif not backends & {"mpi", "ucc"} and not any(

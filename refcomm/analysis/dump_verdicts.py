@@ -11,8 +11,14 @@ from refcomm.records.model import Gaps, Run
 
 # Dumps lack the root or the split sizes of the other operations, so ranks may disagree in those unseen.
 _FULLY_RECORDED = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
-# A dump does not say when it was taken, so a wait is known to be longer than this, and no more.
-_BRIEF_WAIT = re.compile(r"has waited 0\.\d s for")
+_UNSUPPORTED = {
+    # A dump says neither when it was taken nor when a call was given up, so no wait has a known length.
+    r"has waited [\d.]+ s for": "is waiting for",
+    r"has not finished after [\d.]+ s": "has not finished",
+    "left no record": "left no dump",
+    # Gloo calls a collective finished that has failed.
+    r"\n  it completed without an error.*": "",
+}
 
 
 def temper(run: Run, gaps: Gaps, findings: list[Finding]) -> list[Finding]:
@@ -29,9 +35,9 @@ def temper(run: Run, gaps: Gaps, findings: list[Finding]) -> list[Finding]:
 
 
 def _temper(run: Run, gaps: Gaps, finding: Finding) -> Finding:
-    message = _BRIEF_WAIT.sub("is waiting for", finding.message).replace("left no record", "left no dump")
-    # Gloo calls a collective finished that has failed.
-    message = message.replace("\n  it completed without an error, so its results may be wrong", "")
+    message = finding.message
+    for claim, instead in _UNSUPPORTED.items():
+        message = re.sub(claim, instead, message)
     doubt = None
     if finding.kind == "transport":
         if finding.op not in _FULLY_RECORDED:

@@ -22,7 +22,8 @@ from refcomm.records.model import Json
 
 # Beside layout's kinds: the entry that closes a batch of NCCL calls.
 BATCH_END = 3
-OPEN, COMPLETED, TIMED_OUT = range(3)
+# A call that PyTorch has retired unfinished has timed out or was aborted, at a moment that is not on record.
+OPEN, COMPLETED, GIVEN_UP = range(3)
 
 _DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 # Ranks may spell one operation in different ways, so each name is reduced to its pattern.
@@ -44,6 +45,7 @@ _DETAILS = ("root", "reduce_op", "label", "peer", "tag")
 _COLUMNS: Json = {
     **dict.fromkeys((*_DESCRIBING, *_DETAILS, "collective_seq_id", "seq_id", "record_id", "call_id", "process_group")),
     **dict.fromkeys(("p2p_seq_id", "op_id", "pg_id", "time_created_ns", "timeout_ms", "retired", "state", "frames"), 0),
+    "time_discovered_completed_ns": None,
 }
 _MAX_ARRAYS, _MAX_AXES = 100_000, 64
 
@@ -164,6 +166,7 @@ def _tabulate(dump: Json, catalogue: Catalogue) -> Table:
     rows["serial"] = np.array(ids, np.int64) + 1
     rows["p2p_seq"], rows["op_id"] = column("p2p_seq_id"), column("op_id")
     rows["created"] = column("time_created_ns")
+    rows["ended"] = [moment or 0 for moment in column("time_discovered_completed_ns")]
     rows["waited"] = np.array(column("timeout_ms"), np.int64) * 1_000_000
     describing = map(column, _DESCRIBING + _DETAILS * ("root" in first))
     rows["spec"] = list(map(catalogue.describe, zip(*describing, strict=True)))
@@ -184,7 +187,7 @@ def _tabulate(dump: Json, catalogue: Catalogue) -> Table:
     rows["kind"] = np.array([description.kind for description in descriptions], np.uint8)[spec_of_row]
     # Gloo never reports a state, so all that it has retired counts as completed.
     gloo = np.array([description.spec["backend"] == "gloo" for description in descriptions], bool)[spec_of_row]
-    rows["failed"] = np.where(completed | (retired & gloo), COMPLETED, np.where(retired, TIMED_OUT, OPEN))
+    rows["failed"] = np.where(completed | (retired & gloo), COMPLETED, np.where(retired, GIVEN_UP, OPEN))
 
     wrapped = bool(len(rows)) and int(rows["serial"][0] if "record_id" in first else rows["collective_seq"][0]) > 1
     members, counts = _configuration(dump)

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -180,6 +181,18 @@ def test_all_have_entered(analyze, op, state, kind):
     for recorder in ranks:
         recorder.collective(op, state=state)
     assert verdicts(analyze(ranks)) == [(kind, [])]
+
+
+@pytest.mark.parametrize("absent", [None, 2])
+def test_a_call_that_was_given_up_has_no_known_wait(analyze, absent):
+    ranks = job()
+    for recorder in ranks:
+        if recorder.rank != absent:
+            recorder.collective(state="timed out")
+    document = analyze(ranks)
+    assert verdicts(document) == [("missing", [2]) if absent else ("transport", [])]
+    assert not re.search(r"\d s\b", document["findings"][0]["message"])
+    assert any("gave up on a call" in note for note in document["notes"])
 
 
 def test_an_older_dump_is_not_blamed(analyze):
