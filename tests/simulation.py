@@ -12,11 +12,11 @@ from refcomm.records.folder import record_path
 SECOND = 10**9
 
 
-def new_tracker(folder, rank, size, ring=2000, run_id="run-test", epoch=None, skew=0):
+def new_tracker(folder, rank, size, ring=2000, run_id="run-test", epoch=None, skew=0, **details):
     """`start_time` lies years back, so that the reader takes the run as ended."""
     identity = {"rank": rank, "world_size": size, "run_id": run_id, "host": f"node{rank // 4}", "pid": 1000 + rank}
     identity |= {"epoch": epoch or time.monotonic_ns(), "start_time": (1_600_000_000 + skew) * SECOND}
-    return Tracker(record_path(folder, rank), identity, ring)
+    return Tracker(record_path(folder, rank), identity | details, ring)
 
 
 def enter(tracker, ledger, op, length=1, peer=-1, tag=-1):

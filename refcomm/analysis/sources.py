@@ -20,3 +20,13 @@ def open_run(path: Path, progress: Callable[[int, int], None] | None = None) -> 
             raise
         return path, to_run(read_dumps(path, progress))
     return folder, load_run(folder, progress)
+
+
+def count_calls(run: Run) -> int:
+    """All calls of all ranks, overwritten ones included."""
+    return sum(record.calls_made for record in run.records.values())
+
+
+def headline(run: Run) -> str:
+    status = "from PyTorch dumps" if run.gaps else "ended" if run.over else "still running"
+    return f"{run.world_size} ranks, {count_calls(run)} calls, {status}"

@@ -1,4 +1,4 @@
-"""Say why a live or a finished run is stuck or has failed.
+"""Say why a live or a finished run is stuck or has failed, or which rank slows a healthy one.
 
 Exits 0 for no finding, 1 for any finding, and 2 for input that cannot be read.
 """
@@ -13,10 +13,10 @@ from pathlib import Path
 
 from refcomm.analysis.diagnosis import diagnose
 from refcomm.analysis.finding import Finding
-from refcomm.analysis.sources import open_run
+from refcomm.analysis.sources import count_calls, headline, open_run
 from refcomm.analysis.wording import clip, printable
 from refcomm.records.folder import UnreadableRun
-from refcomm.records.model import Run
+from refcomm.records.model import Json, Run
 
 _LINES_OF_FINDINGS = 16
 _NOTES_SHOWN = 3
@@ -39,20 +39,28 @@ def run(options: argparse.Namespace) -> int:
         print(printable(f"refcomm analyze: {error}"), file=sys.stderr)
         return 2
     findings = diagnose(records)
-    calls = sum(record.calls_made for record in records.records.values())
+    stragglers, summary = ([], []) if findings else _stragglers(records)
     if options.json:
-        document = {"version": 1, "world_size": records.world_size, "calls": calls}
-        print(
-            json.dumps(
-                document | {"findings": [finding.to_public_json() for finding in findings], "notes": records.notes}
-            )
-        )
+        document = {"version": 1, "world_size": records.world_size, "calls": count_calls(records)}
+        listed = [finding.to_public_json() for finding in findings]
+        print(json.dumps(document | {"findings": listed, "notes": records.notes, "stragglers": stragglers}))
     else:
-        print(printable(_text(folder, records, calls, findings)))
+        print(printable(_text(folder, records, findings, summary)))
     return 1 if findings else 0
 
 
-def _text(folder: Path, records: Run, calls: int, findings: list[Finding]) -> str:
+def _stragglers(records: Run) -> tuple[list[Json], list[str]]:
+    """As JSON, and as lines."""
+    # Not at the top, which every subcommand pays for.
+    from refcomm.analysis.timing.lateness import time_run
+    from refcomm.analysis.timing.stragglers import find_stragglers, summary_lines
+
+    timing = time_run(records)
+    stragglers = find_stragglers(timing)
+    return [straggler.to_public_json() for straggler in stragglers], summary_lines(timing, stragglers)
+
+
+def _text(folder: Path, records: Run, findings: list[Finding], summary: list[str]) -> str:
     lines: list[str] = []
     for index, finding in enumerate(findings):
         own = f"[{finding.kind}] {finding.message}".splitlines()
@@ -63,9 +71,7 @@ def _text(folder: Path, records: Run, calls: int, findings: list[Finding]) -> st
     notes = [f"note: {clip(note)}" for note in records.notes[:_NOTES_SHOWN]]
     if len(records.notes) > _NOTES_SHOWN:
         notes.append(f"note: {len(records.notes) - _NOTES_SHOWN} more; --json lists all.")
-    status = "from PyTorch dumps" if records.gaps else "ended" if records.over else "still running"
-    head = f"{folder}: {records.world_size} ranks, {calls} calls, {status}"
-    return "\n".join([head, *(lines or ["No fault found."]), *notes])
+    return "\n".join([f"{folder}: {headline(records)}", *(lines or ["No fault found."]), *summary, *notes])
 
 
 class _Progress:

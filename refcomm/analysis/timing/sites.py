@@ -1,0 +1,112 @@
+"""Adds up time and bytes for each line of the program."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from refcomm.analysis.timing.lateness import Timing
+from refcomm.analysis.timing.table import CallTable, Column
+from refcomm.records import layout
+from refcomm.records.model import Call, Json
+
+_BITS = re.compile(r"[a-zA-Z_]+(\d+)(_\w+)?")
+
+
+@dataclass
+class Site:
+    """One operation at one line. Times and bytes are sums over all ranks."""
+
+    op: str
+    frame: Json
+    labels: dict[str, None]
+    calls: int = 0
+    ranks: int = 0
+    spent: float = 0.0
+    waited: float = 0.0
+    # NaN where the size of some call is not on record.
+    size: float = 0.0
+    # The rank that was most often the last to come, how often, and out of how many times that anybody waited.
+    last: tuple[int, int, int] | None = None
+    # Ranks that were waited for in vain.
+    absent: set[int] = field(default_factory=set)
+
+
+def call_bytes(call: Call, group_size: int) -> float:
+    """The size of a rank's own part of the data; NaN if it is not on record."""
+    spec = call.spec
+    if "bytes" in spec:
+        return float(spec["bytes"]) * (group_size if "alltoall" in call.op.lower() else 1)
+    if "to" in spec:
+        return float(sum(item[3] for item in spec["to"]))
+    if "barrier" in call.op.lower() or call.op == "new_group":
+        return 0.0
+    dtype = str(spec.get("dtype"))
+    bits = 8 if dtype == "bool" else int(match[1]) if (match := _BITS.fullmatch(dtype)) else math.nan
+    receives = call.kind == layout.RECV or "scatter" in call.op
+    shapes = spec.get("shape") or spec.get("outputs" if receives else "inputs")
+    return sum(map(math.prod, shapes)) * bits / 8 if shapes else math.nan
+
+
+def find_sites(timing: Timing, awaited: Mapping[int, Sequence[int]]) -> list[Site]:
+    """`awaited` gives the ranks that unfinished calls waited for, by row."""
+    table = timing.table
+    sites, index, sizes = _describe(table)
+    count, size = len(sites), table.run.world_size
+    rows = np.flatnonzero(table.ended >= timing.start)
+    at = index[rows]
+    ranks = np.bincount(np.unique(at * size + table.rank[rows]) // size, minlength=count)
+    sums = [np.bincount(at, weights, count) for weights in (timing.spent[rows], timing.waited[rows], sizes[rows])]
+    for site, *values in zip(sites, *(c.tolist() for c in (np.bincount(at, None, count), ranks, *sums)), strict=True):
+        site.calls, site.ranks, site.spent, site.waited, site.size = values
+
+    # However many ranks waited for one call, it came last once.
+    rows = rows[timing.cause[rows] >= 0]
+    at, causes = np.divmod(np.unique(index[rows] * len(table) + timing.cause[rows]), max(1, len(table)))
+    totals = np.bincount(at, minlength=count).tolist()
+    pairs, which, times = np.unique(at * size + table.rank[causes], return_inverse=True, return_counts=True)
+    lateness = np.bincount(which, timing.late[causes], len(pairs))
+    for times_last, _, pair in sorted(zip(times.tolist(), lateness.tolist(), pairs.tolist(), strict=True)):
+        sites[pair // size].last = (pair % size, times_last, totals[pair // size])
+    for row in awaited:
+        sites[index[row]].waited += timing.spent[row] - timing.waited[row]
+    for (number, _), absent in {(index[row], id(absent)): absent for row, absent in awaited.items()}.items():
+        sites[number].absent.update(absent)
+    return sites
+
+
+def _describe(table: CallTable) -> tuple[list[Site], Column, Column]:
+    """Reads as few texts as it can: a collective with an agreed shape is the same on every rank."""
+    sites: dict[tuple[str, object, object], tuple[int, Site]] = {}
+    agreed: dict[tuple[int, int], tuple[str, object, float]] = {}
+    index, sizes = np.zeros(len(table), np.int64), np.zeros(len(table))
+    for rank, rows in table.rows_of.items():
+        specs, lines = (np.unique(table.raw(rank, name), return_inverse=True)[1] for name in ("spec", "site"))
+        keys = (table.group[rows].astype(np.int64) * len(specs) + specs) * len(specs) + lines
+        _, firsts, like = np.unique(keys, return_index=True, return_inverse=True)
+        frames: dict[int, Json] = {}
+        found = []
+        for first in firsts.tolist():
+            row, line = rows.start + first, int(lines[first])
+            key = int(table.group[row]), int(table.fingerprint[row])
+            if (what := agreed.get(key)) is None or line not in frames:
+                call = table.call(row)
+                what = call.op, call.spec.get("label"), call_bytes(call, len(table.groups[key[0]].ranks))
+                frames[line] = call.site
+                if call.kind == layout.COLLECTIVE and "shape" in call.spec:
+                    agreed[key] = what
+            (op, label, size), frame = what, frames[line]
+            place = op, frame.get("filename"), frame.get("line")
+            if place not in sites:
+                sites[place] = len(sites), Site(op, frame, {})
+            number, site = sites[place]
+            if label is not None:
+                site.labels[str(label)] = None
+            found.append((number, size))
+        if found:
+            index[rows], sizes[rows] = np.array(found)[like].T
+    return [site for _, site in sites.values()], index, sizes
