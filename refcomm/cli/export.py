@@ -1,6 +1,7 @@
 """Write a run in another tool's format.
 
 `--format torch` writes a folder of flight-recorder dumps, `trace_<rank>`, for PyTorch's `torchfrtrace`.
+`--format perfetto` writes one Chrome-trace JSON file, for Perfetto or chrome://tracing.
 Exits 0, or 2 if the input cannot be read or the output cannot be written.
 """
 
@@ -29,7 +30,7 @@ def run(options: argparse.Namespace) -> int:
         folder, records = open_run(options.path)
         if options.output.resolve() == folder.resolve():
             raise UnreadableRun(f"{options.output}: expected an output apart from the input")
-        written = _WRITERS[options.format](records, options.output)
+        written = _WRITERS[options.format](records, folder, options.output)
     except (OSError, UnreadableRun) as error:
         print(printable(f"refcomm export: {error}"), file=sys.stderr)
         return 2
@@ -37,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _write_torch(records: Run, folder: Path) -> str:
+def _write_torch(records: Run, source: Path, folder: Path) -> str:
     folder.mkdir(parents=True, exist_ok=True)
     # A dump left over from a larger job would be read as part of this one.
     names = {f"trace_{rank}" for rank in records.records}
@@ -48,4 +49,17 @@ def _write_torch(records: Run, folder: Path) -> str:
     return f"the dumps of {len(names)} of {records.world_size} ranks"
 
 
-_WRITERS = {"torch": _write_torch}
+def _write_perfetto(records: Run, source: Path, path: Path) -> str:
+    # Not at the top, which every subcommand pays for.
+    from refcomm.analysis.diagnosis import diagnose
+    from refcomm.analysis.perfetto import OPENING, trace_text
+    from refcomm.analysis.timing.lateness import time_run
+    from refcomm.records.output import write_output
+
+    timing = time_run(records, limit=None)
+    records.notes += timing.notes
+    write_output(path, trace_text(timing, diagnose(records), records.notes), source, OPENING)
+    return f"{len(timing.table)} calls of {len(records.records)} of {records.world_size} ranks"
+
+
+_WRITERS = {"torch": _write_torch, "perfetto": _write_perfetto}
