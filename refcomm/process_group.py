@@ -254,7 +254,8 @@ class Group:
         except BaseException as raised:
             self.give_up(ticket, raised, (steps, request), is_collective)
         work = Work(self, ticket, steps, (), is_collective)
-        work._request, work._watched = request, True
+        # The wait began with the call, so the record must not start it afresh.
+        work._request, work._watched, work._resumes_until = request, True, math.inf
         with self.lock:
             if is_collective:
                 work._owner, self._turn = get_ident(), work
