@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import signal
 import sys
@@ -15,9 +14,10 @@ from refcomm.analysis import wording
 from refcomm.errors import DistError
 from refcomm.monitor.signals import Signals
 from refcomm.monitor.sites import is_own, main_stack
+from refcomm.monitor.teardown import after_exit_handlers, run_finalizers
 from refcomm.monitor.termination import abort_job, fail_at_exit, flush_output
 from refcomm.ranks import fold
-from refcomm.records.model import Json, place
+from refcomm.records.model import Json
 from refcomm.work import verdict_behind
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Runtime(Protocol):
 class Lifecycle:
     """Does nothing until `watch_process` is called, which is once MPI has started."""
 
-    def __init__(self, at_exit: Callable[[Callable[[], None]], object] = atexit.register) -> None:
+    def __init__(self) -> None:
         # The latest run, and earlier ones that some peer has not left yet.
         self._runtimes: list[Runtime] = []
         self._mpi: Any = None
@@ -58,8 +58,7 @@ class Lifecycle:
         self._keyval = 0
         self._is_child = False
         self._child_status: object = None
-        # Registered on import, so that it runs after the program's own exit handlers, which may still communicate.
-        at_exit(self._at_exit)
+        after_exit_handlers(self._at_exit)
 
     def watch_process(self) -> None:
         if self._mpi is not None:
@@ -84,9 +83,7 @@ class Lifecycle:
     def finish(self, runtime: Runtime, by: str) -> None:
         """In a `finally` block, an exception may be on its way up. Then nothing is waited for."""
         error = sys.exc_info()[1]
-        if error is not None and not isinstance(error, SystemExit):
-            by += f" while handling {wording.clip(_summary(error).splitlines()[0])} from {_origin(error)}"
-        runtime.finish(by, drain=error is None or isinstance(error, (SystemExit, DistError)))
+        runtime.finish(by + handling_text(error), drain=error is None or isinstance(error, (SystemExit, DistError)))
 
     def _on_signal(self, number: int) -> None:
         runtime = self._runtimes[-1]
@@ -153,6 +150,10 @@ class Lifecycle:
         )
         if error and uncaught and not hasattr(sys, "ps1") and self._runtimes and not self._has_raised():
             self._note_exception(self._runtimes[-1], error, shown=True)
+        if self._runtimes and not self._has_raised():
+            run_finalizers()
+            if self._mpi.Is_finalized():
+                return
         self._shut_down("exited")
         self._mpi.COMM_SELF.Delete_attr(self._keyval)
 
@@ -206,6 +207,13 @@ class Lifecycle:
         os._exit(status if isinstance(status, int) else status is not None)
 
 
+def handling_text(error: BaseException | None) -> str:
+    """What to add to how a rank ended, if an exception was being handled then."""
+    if error is None or isinstance(error, SystemExit):
+        return ""
+    return f" while handling {wording.clip(_summary(error).splitlines()[0])} from {_origin(error)}"
+
+
 def _summary(error: BaseException) -> str:
     try:
         text = str(error)
@@ -224,6 +232,4 @@ def _frames(error: BaseException) -> list[Json]:
 
 
 def _origin(error: BaseException) -> str:
-    frames = _frames(error)
-    own = [frame for frame in frames if not wording.is_library(frame["filename"])] or frames
-    return place(own[-1] if own else None)
+    return wording.program_place(_frames(error)[::-1])

@@ -10,7 +10,7 @@ from refcomm.analysis.stalls import STALL_AGE, explain, rank_place, rank_state
 from refcomm.analysis.waits import Wait, known
 from refcomm.ranks import name_ranks
 from refcomm.records import layout
-from refcomm.records.model import ALIVE, KILLED, Json, Run, place
+from refcomm.records.model import ALIVE, KILLED, Json, Record, Run
 
 
 def wait_graph(run: Run, min_age: float = STALL_AGE) -> WaitGraph:
@@ -50,7 +50,7 @@ def diagnose(run: Run) -> list[Finding]:
     findings = _distinct([*findings, *sorted(stalls, key=lambda finding: KINDS.index(finding.kind))])
 
     deaths = _deaths(run, findings)
-    if deaths:
+    if deaths or _was_aborted(run):
         # The launcher ended the job for that death, so who was slow at that moment says nothing.
         certain = [
             finding for finding in findings if finding not in stalls or finding.proof or _names_dead(run, finding)
@@ -67,7 +67,7 @@ def snapshot_text(run: Run) -> str:
     for rank in range(run.world_size):
         record = known(run, rank)
         call = record and record.presence == ALIVE and next((c for c in record.calls if c.is_open and c.blocks), None)
-        texts[rank] = f"in {wording.call_name(call)} at {place(call.site)}" if call else rank_state(run, rank)
+        texts[rank] = f"in {wording.call_name(call)} {wording.site_text(call.site)}" if call else rank_state(run, rank)
     return "\n".join(wording.folded_lines(texts, run.records))
 
 
@@ -87,23 +87,35 @@ def _recorded_verdicts(run: Run) -> list[Finding]:
 
 
 def _names_dead(run: Run, finding: Finding) -> bool:
-    return any(rank in run.records and run.records[rank].presence == KILLED for rank in finding.culprits)
+    return any(rank in run.records and _died_by_itself(run.records[rank], run) for rank in finding.culprits)
+
+
+def _was_aborted(run: Run) -> bool:
+    return any(record.has_aborted for record in run.records.values())
+
+
+def _died_by_itself(record: Record, run: Run) -> bool:
+    """After an abort, the launcher kills the other ranks, and leaves its mark on only some."""
+    return record.presence == KILLED and (bool(record.ending) or not _was_aborted(run))
 
 
 def _deaths(run: Run, findings: list[Finding]) -> list[Finding]:
-    """Ranks that raised or died on their own, though nobody was waiting for them."""
+    """Ranks that raised, aborted or died on their own, though nobody was waiting for them."""
     named = {rank for finding in findings for rank in finding.culprits}
     had_verdict = any(record.state.get("broken") for record in run.records.values())
-    raised, killed = [], []
+    raised, aborted, killed = [], [], []
     for rank, record in run.records.items():
         if rank in named or (findings and ("culprits" in record.ending or record.state.get("broken"))):
             continue
         if record.ending.get("how") == "raised":
             raised.append(rank)
-        elif record.presence == KILLED and not had_verdict:
+        elif record.has_aborted:
+            aborted.append(rank)
+        elif _died_by_itself(record, run) and not had_verdict:
             killed.append(rank)
     deaths = []
-    for kind, ranks, fate in (("exited", raised, "raised an exception"), ("unresponsive", killed, "died")):
+    fates = ("exited", raised, "raised an exception"), ("exited", aborted, "ended the job")
+    for kind, ranks, fate in (*fates, ("unresponsive", killed, "died")):
         if ranks:
             lines = wording.folded_lines({rank: rank_state(run, rank) for rank in ranks}, run.records)
             where = {str(rank): rank_place(run.records[rank]) for rank in ranks[:64]}

@@ -53,7 +53,7 @@ def rank_state(run: Run, rank: int) -> str:
     at = wording.frame_text(frames[0]) if frames else None
     if ending.get("how") == "raised":
         return f"raised {wording.clip(ending['error'].splitlines()[0])} at {ending['where']}; {last}"
-    if ending.get("how") == "finished":
+    if record.has_exited:
         return f"{ending.get('by', 'exited')}; {last}"
     if ending.get("how") == "crashed":
         return f"crashed ({ending['error']}){f' at {at}' if at else ''}; {last}"
@@ -109,25 +109,31 @@ def _victims(graph: WaitGraph, causes: Iterable[Node], culprits: Iterable[int]) 
 def _waiting_text(wait: Wait, rank: int, beside: Wait | None) -> str:
     call = wait.calls[rank]
     if "unseen" in call.spec:
-        return f"inside {call.op} at {place(call.site)}"
+        return f"inside {call.op} {wording.site_text(call.site)}"
     what = wording.spec_text(call.spec, call.op) if call.kind == layout.COLLECTIVE else wording.call_name(call)
     if wait is not beside and call.kind == layout.COLLECTIVE:
         what += f" #{call.collective_seq} on group {call.group}"
     behind = ""
     if wait is not beside and call.kind == layout.COLLECTIVE and wait.awaited:
         behind = f", for {name_ranks(wait.awaited)}"
-    return f"{'waiting in' if call.blocks else 'started'} {what} at {place(call.site)}{behind}"
+    return f"{'waiting in' if call.blocks else 'started'} {what} {wording.site_text(call.site)}{behind}"
 
 
 def _callers(graph: WaitGraph, ranks: list[int]) -> dict[int, str]:
-    """The program's own line, where a rank waits inside a library or for a request that it made elsewhere."""
+    """The program's own line, where a rank waits in a library, on a thread, or for a request that it made elsewhere."""
     texts = {}
     for rank in ranks:
         for wait in graph.blocked.get(rank, [])[:1]:
             frames, site = wording.program_frames(graph.run.records[rank]), wait.calls[rank].site
-            if frames and site.get("thread_name") == "MainThread" and place(frames[0]) != place(site):
+            on_main = is_intercepted(graph.run) and site.get("thread_name") == "MainThread"
+            if frames and (on_main or wording.is_thread_runner(site)) and place(frames[0]) != place(site):
                 texts[rank] = f"the program is at {wording.frame_text(frames[0])}"
     return texts
+
+
+def _waiting_place(run: Run, wait: Wait, rank: int) -> str:
+    site, frames = wait.calls[rank].site, wording.program_frames(run.records[rank])
+    return place(frames[0] if frames and wording.is_thread_runner(site) else site)
 
 
 def _finding(
@@ -139,13 +145,13 @@ def _finding(
     where = {}
     for rank in culprits[:_PLACES_LISTED]:
         if rank in graph.blocked:
-            where[str(rank)] = place(graph.blocked[rank][0].calls[rank].site)
+            where[str(rank)] = _waiting_place(graph.run, graph.blocked[rank][0], rank)
         elif rank in graph.run.records:
             where[str(rank)] = rank_place(graph.run.records[rank])
-    where |= {str(rank): place(victims[rank].calls[rank].site) for rank in list(victims)[:_PLACES_LISTED]}
+    where |= {str(rank): _waiting_place(graph.run, victims[rank], rank) for rank in list(victims)[:_PLACES_LISTED]}
     call = wait.call
     seq = call.collective_seq if call.kind == layout.COLLECTIVE else None
-    callers = _callers(graph, [*culprits, *victims]) if is_intercepted(graph.run) else {}
+    callers = _callers(graph, [*culprits, *victims])
     message = "\n".join(lines + wording.folded_lines(texts) + wording.folded_lines(callers))
     return Finding(kind, culprits, message, sorted(victims), call.group, seq, call.op, where)
 
@@ -181,7 +187,7 @@ def _absence(graph: WaitGraph, kind: str, awaited: dict[int, Wait]) -> Finding:
     endings = [run.records[rank].ending if rank in run.records else {} for rank in culprits]
     if kind == "exited":
         finding.proof = "exited"
-        if wait.stray and all(ending.get("how") != "raised" for ending in endings):
+        if wait.stray and all(ending.get("how") not in ("raised", "aborted") for ending in endings):
             finding.kind = "unmatched_p2p"
         # A rank that raised refcomm's own error is a victim, and its error knows of whom.
         blamed = [

@@ -15,6 +15,7 @@ from refcomm.records.model import Call, Json, Record, place
 
 _LINES_IN_A_LIST = 5
 _FRAMES_IN_A_STACK = 6
+_THREAD_RUNNERS = ("/threading.py", "/concurrent/futures/thread.py", "/multiprocessing/pool.py")
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -68,20 +69,31 @@ def group_text(name: str, desc: str, size: int) -> str:
     return f"group {name} ({described}{size} rank{'s' * (size != 1)})"
 
 
+def site_text(site: Json) -> str:
+    return f"on thread {clip(site['thread_name'], 40)!r}" if is_thread_runner(site) else f"at {place(site)}"
+
+
 def last_call_text(record: Record) -> str:
     if not record.calls:
         return "it had made no call"
     call = record.calls[-1]
-    return f"{'inside' if call.is_open else 'last call'} {call_name(call)} at {place(call.site)}"
+    return f"{'inside' if call.is_open else 'last call'} {call_name(call)} {site_text(call.site)}"
 
 
 def program_frames(record: Record) -> list[Json]:
-    """A rank's stack, innermost first, from its own code outwards if it has any."""
-    stack: list[Json] = record.state.get("stack") or []
+    return from_the_program(record.state.get("stack") or [])
+
+
+def from_the_program(stack: list[Json]) -> list[Json]:
+    """A stack, innermost first, from the program's own code outwards if it has any."""
     for depth, frame in enumerate(stack):
         if not is_library(frame["filename"]):
             return stack[depth:]
     return stack
+
+
+def program_place(stack: list[Json]) -> str:
+    return place(next(iter(from_the_program(stack)), None))
 
 
 def is_library(filename: str) -> bool:
@@ -90,6 +102,11 @@ def is_library(filename: str) -> bool:
     # A Cython module's frames name its source as it was when it was built.
     installed |= filename.endswith((".pyx", ".pxi"))
     return installed or filename.startswith(("<frozen", *_library_roots()))
+
+
+def is_thread_runner(site: Json) -> bool:
+    """Whether a call was itself the target of a thread or a pool, and so has no line of the program's."""
+    return str(site.get("filename")).endswith(_THREAD_RUNNERS)
 
 
 @cache

@@ -344,11 +344,18 @@ class _Wrappers:
         synchronous = original(MPI.Comm, _SYNCHRONOUS[method.__name__])
 
         def send(comm: Any, *args: Any) -> Any:
-            # pkl5 sends an object as several messages, and its matched probe takes none until all have come.
-            standard = comm.handle not in self._groups or _getframe(2).f_code.co_filename == _PKL5
+            standard = comm.handle not in self._groups or _has_more_parts(_getframe(2))
             return (method if standard else synchronous)(comm, *args)
 
         return send
+
+
+def _has_more_parts(caller: FrameType) -> bool:
+    """pkl5 sends an object as several messages, and its matched probe receives none until all have come."""
+    if caller.f_code.co_filename != _PKL5 or caller.f_code.co_name != "_send_raw":
+        return False
+    names = caller.f_locals
+    return "bigmpi" not in names or any(names.get("sbuf") is not last for last in names.get("bufs", ())[-1:])
 
 
 def _named(function: Any, required: bool = False, data: str = "data") -> Method:

@@ -20,6 +20,7 @@ from refcomm.config import NO_TIMEOUT, Settings
 from refcomm.intercept.audit import Audit
 from refcomm.intercept.check import Check
 from refcomm.intercept.communicators import Communicator
+from refcomm.intercept.departures import Departures
 from refcomm.intercept.pending import Pending
 from refcomm.intercept.recorder import Recorder
 from refcomm.intercept.routes import Entry
@@ -28,7 +29,7 @@ from refcomm.monitor.dropbox import Dropbox
 from refcomm.monitor.failure import report
 from refcomm.monitor.log import Log, say
 from refcomm.monitor.sites import is_own
-from refcomm.monitor.termination import abort_job, fail_at_exit
+from refcomm.monitor.termination import abort_job
 from refcomm.monitor.tracker import Tracker
 from refcomm.monitor.watchdog import Watchdog
 from refcomm.ranks import name_ranks
@@ -57,6 +58,7 @@ class Session:
         self.tracker = Tracker(record_path(self._folder, self.rank), identity, settings.buffer_size)
         self.recorder = Recorder(self.tracker, settings.timeout)
         self.pending = Pending(self.recorder)
+        self.departures = Departures(self.tracker)
         self.check = Check(self._end_job) if settings.check else None
         self._log = Log(self.tracker)
         self._dropbox = self._choose_post(launch)
@@ -112,7 +114,7 @@ class Session:
     def finish(self, by: str, drain: bool) -> None:
         if self.tracker.state.get("ending", {}).get("how") not in ("finished", "raised"):
             self._log.status()
-            self.tracker.note(ending={"how": "finished", "by": by})
+            self.tracker.note(ending={"how": "finished", "by": by} | self.departures.exit)
             self.watchdog.leave()
 
     def release(self) -> None:
@@ -131,7 +133,7 @@ class Session:
         self.watchdog.release()
         _until(self._has_closed)
         if self._has_mismatch:
-            fail_at_exit()
+            self.departures.fail()
 
     def _has_closed(self) -> bool:
         self.watchdog.tick()

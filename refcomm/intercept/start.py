@@ -17,9 +17,10 @@ from refcomm.intercept.session import Session
 from refcomm.launch import launch
 from refcomm.lifecycle import Lifecycle
 from refcomm.monitor.log import say
+from refcomm.monitor.teardown import after_exit_handlers
 
 
-def track(overrides: dict[str, str], strict_send: bool, at_exit: Callable[[Callable[[], None]], object]) -> None:
+def track(overrides: dict[str, str], strict_send: bool) -> None:
     """Called when mpi4py.MPI has just been loaded. `overrides` are the settings from the command line."""
     given = {name: text for name, text in os.environ.items() if text.strip()}
     settings = read_settings({"REFCOMM_TIMEOUT": "inf", "REFCOMM_CHECK": "0", **given, **overrides})
@@ -30,7 +31,7 @@ def track(overrides: dict[str, str], strict_send: bool, at_exit: Callable[[Calla
     def begin() -> None:
         if MPI.COMM_WORLD.Get_size() == 1 and (problem := split_world_problem(MPI.get_vendor()[0], os.environ)):
             say(f"warning: {problem}")
-        lifecycle = Lifecycle(at_exit)
+        lifecycle = Lifecycle()
         lifecycle.watch_process()
         session = Session(launch(None, settings, -1, -1), settings)
         lifecycle.adopt(session)
@@ -41,6 +42,7 @@ def track(overrides: dict[str, str], strict_send: bool, at_exit: Callable[[Calla
         messages.install(recorder, pending, strict_send)
         requests.install(recorder, pending)
         unseen.install(recorder)
+        session.departures.install()
 
     def then_begin(initialize: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(initialize)
@@ -60,4 +62,4 @@ def track(overrides: dict[str, str], strict_send: bool, at_exit: Callable[[Calla
         return
     for name in ("Init", "Init_thread"):
         setattr(MPI, name, then_begin(getattr(MPI, name)))
-    at_exit(warn_if_missed)
+    after_exit_handlers(warn_if_missed)

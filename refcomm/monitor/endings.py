@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from refcomm.analysis.waits import Wait
 from refcomm.monitor.survey import View
 from refcomm.ranks import name_ranks, unfold
-from refcomm.records import processes
+from refcomm.records import layout, processes
 from refcomm.records.model import Record
 
 # After a rank has raised: time for the others to reach a call, get the error and start to deal with it.
@@ -58,6 +59,16 @@ def pending_end(view: View, timeout: float, patient: bool = False) -> tuple[str,
     if handlers:
         return f"{reason}, and {name_ranks(handlers)} went on after catching the error", FOR_A_HANDLER
     return reason, grace
+
+
+def strands_a_thread(wait: Wait) -> bool:
+    """Whether a collective that an exited rank will never join keeps some process from ever ending.
+
+    Python waits at exit for every thread but the daemons, whatever the others do. A request is no proof, since
+    another thread than the one that made it may be waiting for it.
+    """
+    calls = wait.calls.values() if wait.lost and wait.call.kind == layout.COLLECTIVE else ()
+    return any(call.blocks and call.waited == call.created and not call.site.get("daemon") for call in calls)
 
 
 def _is_handling(record: Record) -> bool:

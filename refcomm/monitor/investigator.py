@@ -14,7 +14,7 @@ from refcomm.analysis.waits import Wait, compare_collective
 from refcomm.config import Settings
 from refcomm.monitor import verdicts
 from refcomm.monitor.election import candidates
-from refcomm.monitor.endings import pending_end
+from refcomm.monitor.endings import pending_end, strands_a_thread
 from refcomm.monitor.failure import Failure, report
 from refcomm.monitor.log import say
 from refcomm.monitor.survey import Survey, View
@@ -124,10 +124,12 @@ class Investigator:
         broken = {name for record in run.records.values() for name in record.state.get("broken", ())}
         waits = [wait for wait in graph.waits if wait.group.name not in broken]
         proven = [wait for wait in verdicts.confirmed(graph, self._hopeless) if wait.group.name not in broken]
+        stranded = [wait for wait in waits if self._settings.intercepted and strands_a_thread(wait)]
+        proven += [wait for wait in stranded if wait not in proven and verdicts.call_keys(wait) & self._hopeless]
         # A monitored barrier has a second to fail in, and needs only to know who has not arrived.
         expired = [wait for wait in waits if verdicts.has_expired(run, wait) and (settled or verdicts.is_barrier(wait))]
         self._hopeless = {key for wait in graph.hopeless for key in verdicts.call_keys(wait)}
-        if any(verdicts.may_fail_early(graph, wait) for wait in waits):
+        if stranded or any(verdicts.may_fail_early(graph, wait) for wait in waits):
             self.look(now + 0.1)
         failures = verdicts.failures(graph, proven, expired, self._tracker.folder)
         if failures:
@@ -140,7 +142,7 @@ class Investigator:
         if failures and self._settings.intercepted:
             for failure in failures:
                 self._tracker.break_group(failure)
-            self._end_job("the program's own MPI calls cannot be given this error")
+            self._end_job("the program's own MPI calls cannot be given this error", view)
         return bool(failures)
 
     def _announce_earlier_mismatch(self, run: Run, known: set[str]) -> None:
@@ -159,8 +161,10 @@ class Investigator:
                     self.say_once(finding.incident, f"CollectiveMismatchError: {report([finding], None)}")
                 return
 
-    def _end_job(self, reason: str) -> None:
-        letter: Json = {"kind": "end", "reason": reason, "by": self._mailbox.rank}
+    def _end_job(self, reason: str, view: View) -> None:
+        # The job gets the status of the rank that ends it, so that is one which asked for a status, if any did.
+        askers = [rank for rank in sorted(view.answered) if view.run.records[rank].ending.get("status")]
+        letter: Json = {"kind": "end", "reason": reason, "by": askers[0] if askers else self._mailbox.rank}
         for rank in range(self._world_size):
             self._mailbox.send(rank, letter)
 
@@ -233,7 +237,7 @@ class Investigator:
         self._ending = (reason, since)
         if now - since >= grace:
             self._announce_earlier_mismatch(view.run, set())
-            self._end_job(reason)
+            self._end_job(reason, view)
             return
         if now - since >= self._settings.warn_after:
             self.say_once(

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import sys
 import threading
+from collections.abc import Iterator
+from itertools import islice
 from threading import get_ident
 from types import CodeType, FrameType
 
@@ -27,7 +29,8 @@ class Site:
         thread = threading.current_thread()
         self.frame = frame
         self.place = place(frame).encode(errors="replace")[-120:]
-        self.text = layout.encode({**frame, "thread_id": thread.ident, "thread_name": thread.name[:100]})
+        about = {"thread_id": thread.ident, "thread_name": thread.name[:100]}
+        self.text = layout.encode(frame | about | ({"daemon": True} if thread.daemon else {}))
         self.position = -1
 
 
@@ -76,10 +79,7 @@ def _is_users(frame: FrameType) -> bool:
 def _starter_of_backward() -> FrameType | None:
     """PyTorch runs a GPU's backward pass on a thread of its own, while the thread that asked for it waits."""
     waiting = [frame for frame in sys._current_frames().values() if frame.f_code.co_name == "_engine_run_backward"]
-    frame = waiting[0] if len(waiting) == 1 else None
-    while frame is not None and not _is_users(frame):
-        frame = frame.f_back
-    return frame
+    return next(filter(_is_users, outwards(waiting[0])), None) if len(waiting) == 1 else None
 
 
 def is_own(filename: str) -> bool:
@@ -91,12 +91,17 @@ def describe(frame: FrameType) -> Json:
     return {"name": code.co_name[:100], "filename": code.co_filename[-400:], "line": frame.f_lineno or 0}
 
 
-def main_stack() -> list[Json]:
-    """The main thread's frames outside refcomm, innermost first."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    stack: list[Json] = []
-    while frame is not None and len(stack) < _MAX_FRAMES:
-        if not is_own(frame.f_code.co_filename):
-            stack.append(describe(frame))
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
         frame = frame.f_back
-    return stack
+
+
+def stack_from(innermost: FrameType | None) -> list[Json]:
+    """A thread's frames outside refcomm, innermost first."""
+    frames = (frame for frame in outwards(innermost) if not is_own(frame.f_code.co_filename))
+    return list(map(describe, islice(frames, _MAX_FRAMES)))
+
+
+def main_stack() -> list[Json]:
+    return stack_from(sys._current_frames().get(threading.main_thread().ident or 0))

@@ -102,7 +102,12 @@ class Record:
 
     @property
     def has_exited(self) -> bool:
-        return self.ending.get("how") in ("finished", "raised")
+        return self.ending.get("how") in ("finished", "raised") or self.has_aborted
+
+    @property
+    def has_aborted(self) -> bool:
+        """Whether the program ended the rank on the spot. Where refcomm has ended the job, there is no `by`."""
+        return self.ending.get("how") == "aborted" and "by" in self.ending
 
     def age(self, call: Call) -> float:
         """Seconds for which a call had been waited for when the rank last gave a sign of life."""

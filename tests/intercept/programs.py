@@ -1,11 +1,14 @@
 """Plain mpi4py programs with a fault in each, or with what only looks like one: programs.py NAME."""
 
+import atexit
+import contextlib
 import ctypes
 import os
 import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from mpi4py import MPI
@@ -95,6 +98,49 @@ def one_finalizes():
         comm.allreduce(1)
 
 
+def one_exits_with_a_status():
+    if last:
+        with contextlib.suppress(SystemExit):
+            sys.exit(3)
+        sys.exit(5)  # at: exit
+    comm.Barrier()
+
+
+def one_aborts():
+    if rank == 1:
+        time.sleep(0.2)
+        try:
+            {}["shard"]  # at: lookup
+        except KeyError:
+            comm.Abort(7)  # at: abort
+    elif rank == 2:
+        until_released()
+    comm.Barrier()
+
+
+def mismatch_and_then_a_hard_exit():
+    comm.Allreduce(MPI.IN_PLACE, np.zeros(1), MPI.MAX if last else MPI.SUM)
+    MPI.Finalize()
+    os._exit(0)
+
+
+def collective_on_a_worker():
+    if not last:
+        threading.Thread(target=until_released, daemon=True).start()
+        ThreadPoolExecutor().submit(comm.Barrier).result()  # at: submit
+
+
+def cycle_of_workers():
+    def listen():
+        comm.recv(source=1 - rank)  # at: listen
+
+    if last:
+        ThreadPoolExecutor().submit(listen).result()
+    else:
+        (thread := threading.Thread(target=listen)).start()
+        thread.join()
+
+
 def late_in_a_subgroup():
     pair = comm.Create_cart([2, size // 2]).Sub([False, True])
     if last:
@@ -148,7 +194,16 @@ def wrong_tag():
 
 
 def both_send_first():
-    comm.send(1, 1 - rank)  # at: small send
+    """With pkl5, after objects in several parts have passed through its matched probe."""
+    from mpi4py.util import pkl5
+
+    large = pkl5.Intracomm(comm)
+    if last:
+        assert [large.mprobe().recv() is None for _ in range(2)] == [True, False]
+    else:
+        large.send(None, 1)
+        large.isend([np.zeros(2), np.ones(2)], 1).wait()
+    (large if last else comm).send([np.zeros(2), np.ones(2)], 1 - rank, tag=1)  # at: small send
     comm.recv()
 
 
@@ -180,6 +235,34 @@ class SlowToPickle:
     def __reduce__(self):
         time.sleep(1.8)
         return int, ()
+
+
+class Farewell:
+    def __init__(self, word, inner=None):
+        self.word, self.inner = word, inner
+
+    def __del__(self):
+        comm.ssend(self.word, 0)
+
+
+def farewell_steps():
+    try:
+        yield
+    finally:
+        comm.ssend("generator", 0)
+
+
+def last_words():
+    """The last rank sends only as Python shuts down."""
+    global kept, steps
+    if last:
+        kept = Farewell("outer", Farewell("inner"))
+        next(steps := farewell_steps())
+        atexit.register(comm.ssend, "late handler", 0)
+        # Python never finalizes what a daemon thread holds.
+        threading.Thread(target=lambda held: until_released(), args=[Farewell("held")], daemon=True).start()
+    else:
+        print([comm.recv(source=1) for _ in range(5)])
 
 
 def looks_like_faults():

@@ -67,10 +67,29 @@ def test_check_stops_a_mismatch_before_the_call(start, tmp_path):
         ("one_finalizes", 2, "exited", [1], []),
         ("ring_of_waits", 4, "deadlock", [0, 1, 2, 3], ["pkl5", "waitall", "persistent", "waitany", "sendrecv"]),
         ("groups_in_other_orders", 2, "deadlock", [0, 1], ["order"]),
+        ("collective_on_a_worker", 2, "exited", [1], ["submit"]),
+        ("cycle_of_workers", 2, "deadlock", [0, 1], ["listen"]),
     ],
 )
 def test_provable_faults(start, name, ranks, kind, culprits, marks):
     assert findings_of(start(name, ranks), *map(at, marks)) == [(kind, culprits)]
+
+
+def test_the_job_gets_the_status_of_the_rank_that_exited(start):
+    job = start("one_exits_with_a_status", 2)
+    assert findings_of(job, f"exited with status 5 at {at('exit')}") == [("exited", [1])]
+    assert job.status == 5
+
+
+def test_an_abort_is_on_record(start):
+    job = start("one_aborts", 3).wait()
+    (finding,) = jobs.analyze(job.folder / "refcomm-runs")["findings"]
+    assert (job.status, finding["kind"], finding["culprits"], finding["where"]["1"]) == (7, "exited", [1], at("abort"))
+    assert f"called Abort(7) at {at('abort')} while handling KeyError: 'shard' from {at('lookup')}" in finding["message"]
+
+
+def test_a_hard_exit_does_not_hide_a_mismatch(start):
+    assert findings_of(start("mismatch_and_then_a_hard_exit", 2), "in reduce_op") == [("mismatch", [])]
 
 
 def test_a_hang_is_traced_to_the_mismatch_before_it(start):
@@ -127,6 +146,18 @@ def test_loose_ends_are_listed_and_are_no_failure(start):
     assert job.status == 0, job.output
     assert f"ranks 0-1: 3 isend requests from {at('dropped')}" in job.output
     assert f"rank 0 sent rank 1 a message with tag 0 on group 0 at {at('dropped')}" in job.output
+
+
+def test_a_rank_may_send_as_python_shuts_down(start, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import atexit, sys\n"
+        "def send():\n"
+        "    comm = sys.modules['__main__'].__dict__.get('comm')\n"
+        "    comm and comm.rank and comm.ssend('early handler', 0)\n"
+        "atexit.register(send)"
+    )
+    job = start("last_words", 2, PYTHONPATH=f"{jobs.ROOT}:{tmp_path}").wait()
+    assert (job.status, job.output) == (0, "['late handler', 'early handler', 'outer', 'inner', 'generator']\n")
 
 
 def test_what_only_looks_like_a_fault(start):

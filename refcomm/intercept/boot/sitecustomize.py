@@ -5,12 +5,10 @@ Until then it imports neither refcomm nor NumPy, whose settings the program may 
 
 from __future__ import annotations
 
-import atexit
 import importlib.util
 import json
 import os
 import sys
-from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -24,9 +22,6 @@ class _Ambush:
     def __init__(self, handover: dict[str, Any]) -> None:
         self._handover = handover
         self._pid = os.getpid()
-        self._at_exit: list[Callable[[], None]] = []
-        # The first to be registered runs last, after the program's own handlers, which may still communicate.
-        atexit.register(self._exit)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != "mpi4py.MPI" or os.getpid() != self._pid:
@@ -55,11 +50,7 @@ class _Ambush:
             spec.loader.exec_module(package)
         from refcomm.intercept.start import track
 
-        track(self._handover["settings"], self._handover["strict_send"], self._at_exit.append)
-
-    def _exit(self) -> None:
-        for handler in self._at_exit:
-            handler()
+        track(self._handover["settings"], self._handover["strict_send"])
 
 
 def _take_over(handover: dict[str, Any]) -> None:
