@@ -165,7 +165,7 @@ def _clash(sent: Flow, received: Flow) -> tuple[tuple[str, str], tuple[str, str]
     for dtype, count in received.totals.items():
         others = Counter({kind: total for kind, total in sent.totals.items() if _conflict(kind, dtype)})
         if count > sent.since - others.total():
-            kind = max(others, key=lambda kind: others[kind] - received.totals[kind])
+            kind = max(others, key=lambda kind: others[kind] - received.totals.get(kind, 0))
             return (kind, sent.places[kind]), (dtype, received.places[dtype])
     return None
 

@@ -14,7 +14,7 @@ from mpi4py import MPI
 from refcomm.analysis import agreement
 from refcomm.analysis.finding import Finding
 from refcomm.intercept.patching import original
-from refcomm.intercept.routes import Entry
+from refcomm.intercept.plans import Entry
 from refcomm.progress import keep_for_ever
 
 

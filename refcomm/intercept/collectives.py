@@ -18,8 +18,8 @@ from refcomm.intercept.check import Check
 from refcomm.intercept.communicators import Communicator
 from refcomm.intercept.patching import Method, original, patch
 from refcomm.intercept.pending import Pending
-from refcomm.intercept.recorder import Recorder
-from refcomm.intercept.routes import Entry, Route
+from refcomm.intercept.plans import Entry, Plan
+from refcomm.intercept.recorder import Recorder, caller
 from refcomm.intercept.specs import Collective
 from refcomm.records.layout import BLOCKED, COLLECTIVE, ENDED_WORD, UNWATCHED
 
@@ -29,15 +29,14 @@ Sequel = Callable[[Any, Entry, Any], None]
 # Blocking collectives get a wrapper with the method's own parameters, since *args is slow. It ends as `leave` does.
 _REPEAT = """
 def repeat(self, {parameters}):
-    frame = _getframe(1)
     try:
-        key = (id(frame.f_code), frame.f_lasti, get_ident(), name, {summary})
-        route = groups[self.handle].routes[key]
+        frame = _getframe(1)
+        plan = groups[self.handle].plans[id(frame.f_code), frame.f_lasti, get_ident(), name, {summary}]
     except Exception:
-        route = None
-    if route is None:
+        plan = None
+    if plan is None:
         return general(self, {parameters})
-    entry = route.begin()
+    entry = plan.begin()
     try:
         result = method(self, {parameters})
     except BaseException as error:
@@ -48,7 +47,7 @@ def repeat(self, {parameters}):
         return result
     words[entry.base + {ended}] = monotonic_ns()
     del open_calls[entry.base]
-    route.spares.append(entry)
+    plan.spares.append(entry)
     return result
 """
 _GENERATED = os.path.join(os.path.dirname(__file__), "<collective>")
@@ -71,8 +70,8 @@ def install(recorder: Recorder, pending: Pending, check: Check | None) -> None:
         group = recorder.groups.open(entry.plan.group.name_child(), f"{family}_init", parent.ranks)
         recorder.leave(entry)
         spec = {"op": f"persistent {family}", "backend": "mpi"}
-        route = recorder.route(group, (), lambda: spec, UNWATCHED, COLLECTIVE)
-        pending.persistent[request.handle] = (route, lambda: recorder.groups.close(group))
+        plan = recorder.plan(group, (), lambda: spec, UNWATCHED, COLLECTIVE)
+        pending.persistent[request.handle] = (lambda: plan.begin(), lambda: recorder.groups.close(group))
 
     for cls in _CLASSES:
         for family, read in specs.BUFFER_READERS.items():
@@ -107,14 +106,14 @@ def tracked(
     duplicates = name in _REDUCE_ON_A_DUPLICATE and _reduces_on_a_duplicate()
 
     repeats = sequel is None and check is None and (name in specs.BUFFER_READERS or name in specs.OBJECT_READERS)
-    depth = 1 + repeats
 
     def give_up(entry: Entry, error: BaseException) -> None:
         _give_up(recorder, entry, error, pickles=name.islower())
 
-    def learn(group: Communicator, comm: Any, summary: specs.Summary) -> Route:
-        what = (name, summary)
-        return recorder.route(group, what, lambda: specs.describe(call, summary, group, comm), mode, COLLECTIVE)
+    def learn(group: Communicator, comm: Any, summary: specs.Summary) -> Plan:
+        return recorder.plan(
+            group, (name, summary), lambda: specs.describe(call, summary, group, comm), mode, COLLECTIVE
+        )
 
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         group = groups.get(self.handle)
@@ -122,14 +121,14 @@ def tracked(
             if mode == BLOCKED:
                 return recorder.unseen(name, method, (self, *args), kwargs)
             return method(self, *args, **kwargs)
-        frame = _getframe(depth)
+        frame = caller(1 + repeats)
         try:
-            key = (id(frame.f_code), frame.f_lasti, get_ident(), name, read(*args, **kwargs))
-            route = group.routes.get(key)
+            summary = read(*args, **kwargs)
+            plan = group.plans.get((id(frame.f_code), frame.f_lasti, get_ident(), name, summary))
         except (AttributeError, TypeError, ValueError):
             # mpi4py will refuse these arguments, or else takes them in a form that says nothing here.
-            route = learn(group, self, specs.no_data())
-        entry = (route or recorder.shortcut(learn(group, self, key[-1]), frame, key)).begin()
+            summary, plan = specs.no_data(), None
+        entry = (plan or learn(group, self, summary)).begin()
         try:
             if check is not None:
                 check.vote(self, entry, mode == BLOCKED)
@@ -149,8 +148,8 @@ def tracked(
         return wrapper
     parameters = list(inspect.signature(method).parameters.values())[1:]
     names = ", ".join(parameter.name for parameter in parameters)
-    summary = "nothing" if read is specs.no_data else f"read({names})"
-    scope: dict[str, Any] = {"_getframe": _getframe, "get_ident": get_ident, "nothing": specs.no_data(), "name": name}
+    summary = repr(specs.no_data()) if read is specs.no_data else f"read({names})"
+    scope: dict[str, Any] = {"_getframe": _getframe, "get_ident": get_ident, "name": name}
     scope |= {"groups": groups, "read": read, "method": method, "general": wrapper, "leave": leave, "give_up": give_up}
     scope |= {"recorder": recorder, "words": recorder.tracker.writer.words, "open_calls": recorder.tracker.open}
     scope["monotonic_ns"] = monotonic_ns

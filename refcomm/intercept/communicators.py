@@ -14,7 +14,7 @@ from refcomm.monitor.ledger import Ledger
 from refcomm.monitor.tracker import Tracker
 
 if TYPE_CHECKING:
-    from refcomm.intercept.routes import Plan
+    from refcomm.intercept.plans import Plan
 
 _LONGEST_NAME = 24
 _FREED_KEPT = 20_000
@@ -25,7 +25,7 @@ class Communicator:
 
     __slots__ = (
         *("children", "has_context", "inbound", "is_inter", "is_uncertain", "journal", "ledger", "outbound", "peers"),
-        *("persistent", "plans", "rank", "routes"),
+        *("persistent", "plans", "rank"),
     )
 
     def __init__(self, ledger: Ledger, rank: int, peers: Sequence[int], journal: Journal) -> None:
@@ -35,7 +35,6 @@ class Communicator:
         self.is_inter = len(peers) != len(ledger.ranks)
         self.journal = journal
         self.plans: dict[object, Plan] = {}
-        self.routes: dict[object, Any] = {}
         # By the peer's rank in the communicator, and the tag.
         self.outbound: dict[tuple[int, int], Flow] = {}
         self.inbound: dict[tuple[int, int], Flow] = {}
@@ -111,7 +110,6 @@ class Communicators:
                     continue
                 self.settle(old)
                 old.plans.clear()
-                old.routes.clear()
                 self._tracker.close_group(old.ledger)
                 if len(self.audited) > _FREED_KEPT:
                     del self.audited[old.ledger.name]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from sys import _getframe
 from typing import Any
 
 from mpi4py import MPI
@@ -13,8 +12,8 @@ from refcomm.intercept.collectives import meet_before_duplicating, tracked
 from refcomm.intercept.communicators import global_ranks
 from refcomm.intercept.patching import Method, patch
 from refcomm.intercept.pending import Pending
-from refcomm.intercept.recorder import Recorder
-from refcomm.intercept.routes import Entry
+from refcomm.intercept.plans import Entry
+from refcomm.intercept.recorder import Recorder, caller
 from refcomm.intercept.specs import Collective
 from refcomm.monitor.sites import is_own
 from refcomm.records.layout import BLOCKED, COLLECTIVE, UNWATCHED
@@ -42,7 +41,7 @@ def install(recorder: Recorder, pending: Pending, check: Check | None) -> None:
     def adopt_later(result: Any, entry: Entry, parent: Any) -> None:
         comm, request = result
         # A program that also uses refcomm's own API has those calls tracked there.
-        if not is_own(_getframe(2).f_code.co_filename):
+        if not is_own(caller(2).f_code.co_filename):
             group = groups.open(entry.plan.group.name_child(), "Idup", entry.ledger.ranks, entry.plan.group.peers)
             groups.by_handle[comm.handle] = group
             entry.is_plain, entry.then = False, lambda: groups.attach(comm, group) if comm else None
@@ -73,7 +72,7 @@ def _among_members(method: Method, recorder: Recorder) -> Method:
         if not parent or not ranks or recorder.tracker.rank not in ranks:
             return recorder.unseen("Create_group", method, (self, group, tag), {})
         made = groups.open(groups.name_by_members(parent.ledger.name, ranks, str(tag)), "Create_group", ranks)
-        entry = recorder.route(made, (), lambda: {"op": "Create_group", "backend": "mpi"}, BLOCKED, COLLECTIVE).begin()
+        entry = recorder.plan(made, (), lambda: {"op": "Create_group", "backend": "mpi"}, BLOCKED, COLLECTIVE).begin()
         try:
             comm = method(self, group, tag)
         except BaseException:

@@ -62,7 +62,7 @@ class Departures:
         def abort(comm: Any, errorcode: Any = 0) -> Any:
             if _is_refcomms_call():
                 return method(comm, self.exit.get("status") or errorcode)
-            if comm and hasattr(errorcode, "__index__") and self._note(f"Abort({errorcode})"):
+            if comm and hasattr(errorcode, "__index__") and self._note(f"Abort({errorcode})") and errorcode:
                 ending = self._tracker.state["ending"]
                 say(f"rank {self._tracker.rank} {ending['by']}.\n{report([], self._tracker.folder)}".rstrip())
             return method(comm, errorcode)

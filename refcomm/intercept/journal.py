@@ -11,7 +11,7 @@ from refcomm.analysis import agreement, transfers
 from refcomm.records.model import Json
 
 if TYPE_CHECKING:
-    from refcomm.intercept.routes import Plan
+    from refcomm.intercept.plans import Plan
 
 # Many lengths of loop divide this, so that their pages repeat.
 PAGE = 5040
@@ -113,7 +113,7 @@ class Flow:
         self.count = self.since = self.latest = 0
         # Whether the messages were counted in the order in which MPI matched them.
         self.in_order = True
-        self.totals: Counter[str] = Counter()
+        self.totals: dict[str, int] = {}
         self.places: dict[str, str] = {}
         # The first changes of plan: the number of the message, its type, and the line.
         self.runs: list[tuple[int, str, str]] = []
@@ -138,7 +138,7 @@ class Flow:
 
     def _add_up(self, count: int) -> None:
         if self.plan is not None:
-            self.totals[self.plan.dtype] += count - self.since
+            self.totals[self.plan.dtype] = self.totals.get(self.plan.dtype, 0) + count - self.since
         self.since = count
 
     @property

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import os
 from pickle import PicklingError
 from sys import _getframe
@@ -14,19 +13,18 @@ import mpi4py
 from mpi4py import MPI
 from numpy import ndarray
 
-from refcomm.intercept.communicators import Communicator
 from refcomm.intercept.datatypes import type_key, type_name
-from refcomm.intercept.patching import Method, original, patch
+from refcomm.intercept.patching import Method, original, patch, renamed
 from refcomm.intercept.pending import Pending
-from refcomm.intercept.recorder import Recorder
-from refcomm.intercept.routes import Entry, Route
+from refcomm.intercept.plans import Entry, Plan
+from refcomm.intercept.recorder import Recorder, caller
 from refcomm.ranks import fold
-from refcomm.records import layout
 from refcomm.records.layout import BLOCKED, RECV, SEND, UNWATCHED
 from refcomm.records.model import Json
 
-_ANY_SOURCE, _ANY_TAG = MPI.ANY_SOURCE, MPI.ANY_TAG
-_MAX_TAG = (1 << 31) - 1
+_ANY_SOURCE, _ANY_TAG, _Status = MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.Status
+# The communicator is not tracked, the call is new, or it has no caller.
+_MISSES = (KeyError, ValueError)
 _SYNCHRONOUS = {"Send": "Ssend", "send": "ssend", "Isend": "Issend", "isend": "issend", "Send_init": "Ssend_init"}
 _REFUSALS = (
     AttributeError,
@@ -78,19 +76,16 @@ class _Wrappers:
         method = self._strict(method)
 
         def send(comm: Any, data: Any, dest: Any, tag: Any = 0) -> Any:
-            group = groups.get(comm.handle)
-            if group is None:
-                return self._untracked(name, not posts, method, comm, data, dest, tag)
-            frame = _getframe(1)
             dtype = None if pickles else data.dtype if type(data) is ndarray else type_key(data)
-            key = (id(frame.f_code), frame.f_lasti, get_ident(), name, dtype, dest, tag)
             try:
-                route = group.routes[key]
-            except (KeyError, TypeError):
-                if (found := self._learn(group, frame, key, mode, SEND)) is None:
-                    return method(comm, data, dest, tag)
-                route = found
-            entry = route.begin()
+                frame = _getframe(1)
+                plan: Plan | None = groups[comm.handle].plans[id(frame.f_code), frame.f_lasti, get_ident(), name, dtype]
+            except _MISSES:
+                plan = self._plan(comm, mode, SEND, name, dtype)
+            if plan is None:
+                return self._untracked(name, not posts, method, comm, data, dest, tag)
+            if (entry := plan.begin(dest, tag)) is None:
+                return method(comm, data, dest, tag)
             try:
                 result = method(comm, data, dest, tag)
             except BaseException as error:
@@ -103,7 +98,7 @@ class _Wrappers:
                 leave(entry)
             return result
 
-        return _named(send, data="obj" if pickles else "buf")
+        return renamed(send, data="obj" if pickles else "buf")
 
     def receive(self, method: Method) -> Method:
         name, pickles = method.__name__, method.__name__.islower()
@@ -112,21 +107,18 @@ class _Wrappers:
         def receive(
             comm: Any, buf: Any = None, source: Any = _ANY_SOURCE, tag: Any = _ANY_TAG, status: Any = None
         ) -> Any:
-            group = groups.get(comm.handle)
-            if group is None:
-                return self._untracked(name, True, method, comm, buf, source, tag, status)
-            frame = _getframe(1)
             dtype = None if pickles else buf.dtype if type(buf) is ndarray else type_key(buf)
-            key = (id(frame.f_code), frame.f_lasti, get_ident(), name, dtype, source, tag)
             try:
-                route = group.routes[key]
-            except (KeyError, TypeError):
-                if (found := self._learn(group, frame, key, BLOCKED, RECV)) is None:
-                    return method(comm, buf, source, tag, status)
-                route = found
-            if route.is_wild and status is None:
-                status = MPI.Status()
-            entry = route.begin()
+                frame = _getframe(1)
+                plan: Plan | None = groups[comm.handle].plans[id(frame.f_code), frame.f_lasti, get_ident(), name, dtype]
+            except _MISSES:
+                plan = self._plan(comm, BLOCKED, RECV, name, dtype)
+            if plan is None:
+                return self._untracked(name, True, method, comm, buf, source, tag, status)
+            if (entry := plan.begin(source, tag)) is None:
+                return method(comm, buf, source, tag, status)
+            if entry.needs_status and status is None:
+                status = _Status()
             try:
                 result = method(comm, buf, source, tag, status)
             except BaseException:
@@ -135,7 +127,7 @@ class _Wrappers:
             finish(entry, status)
             return result
 
-        return _named(receive, required=not pickles)
+        return receive if pickles else _requiring_a_buffer(receive)
 
     def post_receive(self, method: Method) -> Method:
         name, pickles = method.__name__, method.__name__.islower()
@@ -143,20 +135,17 @@ class _Wrappers:
 
         def post_receive(comm: Any, buf: Any = None, source: Any = _ANY_SOURCE, tag: Any = _ANY_TAG) -> Any:
             request = method(comm, buf, source, tag)
-            group = groups.get(comm.handle)
-            if group is not None:
+            dtype = None if pickles else buf.dtype if type(buf) is ndarray else type_key(buf)
+            try:
                 frame = _getframe(1)
-                dtype = None if pickles else buf.dtype if type(buf) is ndarray else type_key(buf)
-                key = (id(frame.f_code), frame.f_lasti, get_ident(), name, dtype, source, tag)
-                try:
-                    route: Route | None = group.routes[key]
-                except (KeyError, TypeError):
-                    route = self._learn(group, frame, key, UNWATCHED, RECV)
-                if route is not None:
-                    add(request, route.begin())
+                plan: Plan | None = groups[comm.handle].plans[id(frame.f_code), frame.f_lasti, get_ident(), name, dtype]
+            except _MISSES:
+                plan = self._plan(comm, UNWATCHED, RECV, name, dtype)
+            if plan is not None and (entry := plan.begin(source, tag)) is not None:
+                add(request, entry)
             return request
 
-        return _named(post_receive, required=not pickles)
+        return post_receive if pickles else _requiring_a_buffer(post_receive)
 
     def persistent_send(self, method: Method) -> Method:
         name, method = method.__name__, self._strict(method)
@@ -180,52 +169,15 @@ class _Wrappers:
         """Sendrecv in its five forms. The entry that is waited for is the receive's, if there is one."""
         name = method.__name__
         posts, pickles, replaces = name.startswith("I"), name.islower(), name.endswith("replace")
-        mode, leave, finish = UNWATCHED if posts else BLOCKED, self._recorder.leave, self._recorder.finish
+        groups, leave, finish = self._groups, self._recorder.leave, self._recorder.finish
+        call = _in_one_form(method, posts, replaces)
 
-        def learn(group: Communicator, frame: FrameType, key: tuple[Any, ...]) -> tuple[Route | None, Route | None]:
-            receiving = self._route(group, mode, RECV, name, *key[7:])
-            pair = self._route(group, UNWATCHED if receiving else mode, SEND, name, *key[4:7]), receiving
-            if route := pair[0] or receiving:
-                self._recorder.shortcut(route, frame, key, pair)
-            return pair
-
-        def run(comm: Any, data: Any, dest: Any, sendtag: Any, buf: Any, source: Any, recvtag: Any, status: Any) -> Any:
-            group = self._groups.get(comm.handle)
-            given = (
-                (comm, data, dest, sendtag, source, recvtag)
-                if replaces
-                else (comm, data, dest, sendtag, buf, source, recvtag)
-            )
-            if group is None:
-                return self._untracked(name, not posts, method, *given, *(() if posts else (status,)))
-            frame = _getframe(2)
-            out = None if pickles else data.dtype if type(data) is ndarray else type_key(data)
-            back = None if pickles else buf.dtype if type(buf) is ndarray else type_key(buf)
-            key = (id(frame.f_code), frame.f_lasti, get_ident(), name, out, dest, sendtag, back, source, recvtag)
-            try:
-                sending, receiving = group.routes[key]
-            except (KeyError, TypeError):
-                sending, receiving = learn(group, frame, key)
-            if receiving and receiving.is_wild and status is None:
-                status = MPI.Status()
-            sent, received = sending and sending.begin(), receiving and receiving.begin()
-            try:
-                result = method(*given) if posts else method(*given, status)
-            except BaseException:
-                # The message may have gone out, and counting one too many proves nothing false.
-                for entry in filter(None, (sent, received)):
-                    self._abandon(entry)
-                raise
-            if not posts:
-                if sent:
-                    leave(sent)
-                if received:
-                    finish(received, status)
-            elif sent or received:
-                if sent and received:
-                    received.beside, received.is_plain = sent, False
-                self._pending.add(result, received or sent)
-            return result
+        def learn(comm: Any, out: Any, back: Any) -> Plan | None:
+            sending = self._plan(comm, UNWATCHED, SEND, name, out)
+            receiving = self._plan(comm, UNWATCHED if posts else BLOCKED, RECV, name, back, out)
+            if sending and receiving:
+                receiving.beside = sending
+            return receiving
 
         def two_buffers(
             comm: Any,
@@ -237,7 +189,41 @@ class _Wrappers:
             recvtag: Any = _ANY_TAG,
             status: Any = None,
         ) -> Any:
-            return run(comm, data, dest, sendtag, recvbuf, source, recvtag, status)
+            out = None if pickles else data.dtype if type(data) is ndarray else type_key(data)
+            back = None if pickles else recvbuf.dtype if type(recvbuf) is ndarray else type_key(recvbuf)
+            try:
+                frame = _getframe(1 + replaces)
+                key = (id(frame.f_code), frame.f_lasti, get_ident(), name, back, out)
+                plan: Plan | None = groups[comm.handle].plans[key]
+            except _MISSES:
+                plan = learn(comm, out, back)
+            if plan is None:
+                return self._untracked(
+                    name, not posts, call, comm, data, dest, sendtag, recvbuf, source, recvtag, status
+                )
+            sent, received = plan.beside.begin(dest, sendtag), plan.begin(source, recvtag)
+            if received is None:
+                if sent and not posts:
+                    self._recorder.block(sent)
+            elif received.needs_status and status is None:
+                status = _Status()
+            try:
+                result = call(comm, data, dest, sendtag, recvbuf, source, recvtag, status)
+            except BaseException:
+                # The message may have gone out, and counting one too many proves nothing false.
+                for entry in filter(None, (sent, received)):
+                    self._abandon(entry)
+                raise
+            if not posts:
+                if sent is not None:
+                    leave(sent)
+                if received is not None:
+                    finish(received, status)
+            elif sent or received:
+                if sent and received:
+                    received.beside, received.is_plain = sent, False
+                self._pending.add(result, received or sent)
+            return result
 
         def one_buffer(
             comm: Any,
@@ -248,9 +234,9 @@ class _Wrappers:
             recvtag: Any = _ANY_TAG,
             status: Any = None,
         ) -> Any:
-            return run(comm, buf, dest, sendtag, buf, source, recvtag, status)
+            return two_buffers(comm, buf, dest, sendtag, buf, source, recvtag, status)
 
-        return one_buffer if replaces else _named(two_buffers, data="sendobj" if pickles else "sendbuf")
+        return one_buffer if replaces else renamed(two_buffers, data="sendobj" if pickles else "sendbuf")
 
     def probe(self, method: Method, takes: bool) -> Method:
         """A matched probe takes its message, and so counts as the receive. One that finds nothing leaves no entry."""
@@ -273,15 +259,14 @@ class _Wrappers:
         self, name: str, takes: bool, comm: Any, method: Method, lead: Any, source: Any, tag: Any, status: Any
     ) -> Any:
         blocks = method.__name__[0] not in "Ii"
-        group = self._groups.get(getattr(comm, "handle", -1))
-        if group is None:
+        if getattr(comm, "handle", -1) not in self._groups:
             return self._untracked(name, blocks, method, *lead, source, tag, status)
         if takes and status is None:
             status = MPI.Status()
         if not blocks and not (result := method(*lead, source, tag, status)):
             return result
-        route = self._route(group, BLOCKED, RECV, name, None, source, tag)
-        entry = route and route.begin()
+        plan = self._plan(comm, BLOCKED, RECV, name, None)
+        entry = plan and plan.begin(source, tag)
         try:
             if blocks:
                 result = method(*lead, source, tag, status)
@@ -295,45 +280,36 @@ class _Wrappers:
             self._recorder.leave(entry)
         return result
 
-    def _learn(self, group: Communicator, frame: FrameType, key: tuple[Any, ...], mode: int, kind: int) -> Route | None:
-        route = self._route(group, mode, kind, *key[3:])
-        return route and self._recorder.shortcut(route, frame, key)
-
-    def _route(
-        self, group: Communicator, mode: int, kind: int, name: str, dtype: Any, rank: Any, tag: Any
-    ) -> Route | None:
-        try:
-            rank, tag = operator.index(rank), operator.index(tag)
-        except TypeError:
-            return None
-        any_source, any_tag = kind == RECV and rank == _ANY_SOURCE, kind == RECV and tag == _ANY_TAG
-        if not (any_source or 0 <= rank < len(group.peers)) or not (any_tag or 0 <= tag <= _MAX_TAG):
+    def _plan(self, comm: Any, mode: int, kind: int, name: str, dtype: Any, *more: Any) -> Plan | None:
+        """None for a communicator that is not tracked."""
+        group = self._groups.get(comm.handle)
+        if group is None:
             return None
 
         def describe() -> Json:
             sources = {"sources": fold(group.peers)} if group.is_inter else {}
             return {"op": name, "backend": "mpi", "dtype": type_name(dtype), **sources}
 
-        to = layout.ANY_SOURCE if any_source else rank, layout.ANY_TAG if any_tag else tag
-        return self._recorder.route(group, (name, dtype), describe, mode, kind, *to)
+        return self._recorder.plan(group, (name, dtype, *more), describe, mode, kind)
 
     def _abandon(self, entry: Entry) -> None:
         # Whether a message has passed is not known, so later ones cannot be paired by their numbers.
         group = entry.plan.group
-        for flow in list((group.inbound if entry.route.kind == RECV else group.outbound).values()):
+        for flow in list((group.inbound if entry.plan.kind == RECV else group.outbound).values()):
             flow.in_order = False
         self._recorder.fail(entry)
 
-    def _keep(self, request: Any, comm: Any, kind: int, *call: Any) -> None:
-        group = self._groups.get(comm.handle)
-        if group is None or (route := self._route(group, UNWATCHED, kind, *call)) is None:
+    def _keep(self, request: Any, comm: Any, kind: int, name: str, dtype: Any, rank: Any, tag: Any) -> None:
+        plan = self._plan(comm, UNWATCHED, kind, name, dtype)
+        if plan is None or plan.address(rank, tag) is None:
             return
+        group, to = plan.group, (int(rank), int(tag))
 
         def on_free() -> None:
             group.persistent -= 1
 
         group.persistent += 1
-        self._pending.persistent[request.handle] = (route, on_free)
+        self._pending.persistent[request.handle] = (lambda: plan.begin(*to), on_free)
 
     def _untracked(self, name: str, blocks: bool, method: Method, *args: Any) -> Any:
         return self._recorder.unseen(name, method, args, {}) if blocks else method(*args)
@@ -344,24 +320,31 @@ class _Wrappers:
         synchronous = original(MPI.Comm, _SYNCHRONOUS[method.__name__])
 
         def send(comm: Any, *args: Any) -> Any:
-            standard = comm.handle not in self._groups or _has_more_parts(_getframe(2))
+            standard = comm.handle not in self._groups or _has_more_parts(caller(2))
             return (method if standard else synchronous)(comm, *args)
 
         return send
 
 
-def _has_more_parts(caller: FrameType) -> bool:
+def _in_one_form(method: Method, posts: bool, replaces: bool) -> Method:
+    """A form of Sendrecv, taking the arguments of Sendrecv itself."""
+
+    def call(comm: Any, data: Any, dest: Any, sendtag: Any, buf: Any, source: Any, recvtag: Any, status: Any) -> Any:
+        return method(
+            comm, data, dest, sendtag, *([] if replaces else [buf]), source, recvtag, *([] if posts else [status])
+        )
+
+    return call if posts or replaces else method
+
+
+def _requiring_a_buffer(receive: Method) -> Method:
+    receive.__defaults__ = (receive.__defaults__ or ())[1:]
+    return receive
+
+
+def _has_more_parts(frame: FrameType) -> bool:
     """pkl5 sends an object as several messages, and its matched probe receives none until all have come."""
-    if caller.f_code.co_filename != _PKL5 or caller.f_code.co_name != "_send_raw":
+    if frame.f_code.co_filename != _PKL5 or frame.f_code.co_name != "_send_raw":
         return False
-    names = caller.f_locals
+    names = frame.f_locals
     return "bigmpi" not in names or any(names.get("sbuf") is not last for last in names.get("bufs", ())[-1:])
-
-
-def _named(function: Any, required: bool = False, data: str = "data") -> Method:
-    """Give a wrapper the names that mpi4py gives its parameters. With `required`, the buffer has no default."""
-    names = {"data": data}
-    code = function.__code__
-    function.__code__ = code.replace(co_varnames=tuple(names.get(name, name) for name in code.co_varnames))
-    function.__defaults__ = function.__defaults__[required:]
-    return function  # type: ignore[no-any-return]

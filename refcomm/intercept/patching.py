@@ -31,3 +31,10 @@ def patch(cls: type, name: str, wrap: Callable[..., Method], *details: Any) -> N
     (members,) = gc.get_referents(vars(cls))
     members[name] = classmethod(wrapper) if isinstance(members[name], classmethod) else wrapper
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
+
+
+def renamed(wrapper: Method, **names: str) -> Method:
+    """Give a wrapper's parameters the names that mpi4py gives them, for programs that pass them by keyword."""
+    code = wrapper.__code__
+    wrapper.__code__ = code.replace(co_varnames=tuple(names.get(name, name) for name in code.co_varnames))
+    return wrapper

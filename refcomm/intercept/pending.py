@@ -7,8 +7,8 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
+from refcomm.intercept.plans import Entry, Plan
 from refcomm.intercept.recorder import Recorder
-from refcomm.intercept.routes import Entry, Plan, Route
 from refcomm.records.layout import SEND
 
 _MANY = 1024
@@ -23,8 +23,8 @@ class Pending:
         # Requests that are no longer followed and have not been waited for, by their object's id and handle.
         self._set_aside: dict[tuple[int, int], Plan] = {}
         self._abandoned: Counter[tuple[str, bytes]] = Counter()
-        # For each persistent request, what its starts are recorded as, and what is due when it is freed.
-        self.persistent: dict[int, tuple[Route, Callable[[], None]]] = {}
+        # For each persistent request, what enters each of its starts, and what is due when it is freed.
+        self.persistent: dict[int, tuple[Callable[[], Entry], Callable[[], None]]] = {}
         # For each thread that waits for any of several requests, how many more than one those are.
         self.alternatives: dict[int, int] = {}
 
@@ -63,7 +63,7 @@ class Pending:
     def _thin_out(self) -> None:
         """Many programs never wait for their sends. The counters say all that a receiver needs of those."""
         for handle, entry in list(islice(self.by_handle.copy().items(), self._limit // 2)):
-            if entry.route.kind == SEND and self.by_handle.pop(handle, None) is not None:
+            if entry.plan.kind == SEND and self.by_handle.pop(handle, None) is not None:
                 self._put_aside(entry, handle)
         self._limit = max(_MANY, 2 * len(self.by_handle))
 

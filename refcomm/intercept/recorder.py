@@ -1,8 +1,7 @@
-"""Puts a program's calls on the tracker's record: the general way, from which the hot path's routes are learned."""
+"""Puts a program's calls on the tracker's record: the general way, from which the hot path's plans are learned."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 from collections.abc import Callable
@@ -12,17 +11,19 @@ from typing import Any
 
 import mpi4py
 
-from refcomm.intercept import routes
+from refcomm.intercept import plans
 from refcomm.intercept.communicators import Communicator, Communicators
 from refcomm.intercept.journal import PAGE, Flow
-from refcomm.intercept.routes import Entry, Plan, Route
+from refcomm.intercept.plans import Entry, Plan
 from refcomm.monitor.sites import is_own
 from refcomm.monitor.tracker import Signature, Tracker
 from refcomm.records.layout import BLOCKED, COLLECTIVE, ENTRY_WORDS, RECEIVED_WORD, RECV, SEND, SENT_WORD
 from refcomm.records.model import Json
 
-_KEPT = 2048
+_PLANS_KEPT = 2048
 _MPI4PY_HELPERS = os.path.join(os.path.dirname(mpi4py.__file__), "util", "")
+# A generator that is never started, for a frame that stands for no line.
+_NO_CALLER = eval(compile("(_ for _ in ())", "<atexit or C code>", "eval"))
 
 
 class Recorder:
@@ -34,68 +35,69 @@ class Recorder:
         self.is_shared = False
         self._thread = get_ident()
         self._words = tracker.writer.words
-        self.leave = routes.build_leave(self)
-        self.finish = routes.build_finish(self)
-        self.block = routes.build_block(self)
+        self.leave = plans.build_leave(self)
+        self.finish = plans.build_finish(self)
+        self.block = plans.build_block(self)
 
     def stop(self) -> None:
         self.is_active = False
         self.groups.by_handle.clear()
 
-    def route(
-        self, group: Communicator, what: tuple[Any, ...], describe: Callable[[], Json], mode: int, kind: int, *to: int
-    ) -> Route:
-        """Find or make the route for a call. `what` tells its plan from the line's others; `to` is rank and tag."""
-        frame = _program_frame(sys._getframe(1))
+    def plan(
+        self, group: Communicator, what: tuple[Any, ...], describe: Callable[[], Json], mode: int, kind: int
+    ) -> Plan:
+        """Find or make the plan for a call. `what` tells it from its line's others.
+
+        A wrapper that the program's own line has called finds it under the same key, without coming here.
+        """
+        frame = _program_frame()
         key = (id(frame.f_code), frame.f_lasti, get_ident(), *what)
         self.is_shared |= key[2] != self._thread
         plan = group.plans.get(key)
         if plan is None:
             signature = Signature(describe(), group.rank, self.tracker.writer.text_limit)
-            plan = Plan(group, signature, self.tracker.prepare(group.ledger, signature, frame).site, frame.f_code)
-            _remember(group.plans, key, plan)
-        route = group.routes.get((plan, mode, kind, *to))
-        if route is None:
-            route = Route(self, plan, mode, kind, *to)
-            _remember(group.routes, (plan, mode, kind, *to), route)
-        return route
+            site = self.tracker.prepare(group.ledger, signature, frame).site
+            if len(group.plans) >= _PLANS_KEPT:
+                group.plans.clear()
+            plan = group.plans[key] = Plan(self, group, signature, site, frame.f_code, mode, kind)
+        return plan
 
-    def shortcut(self, route: Route, frame: FrameType, key: tuple[Any, ...], value: object = None) -> Route:
-        """Have a wrapper find a route, or `value`, under its own key, if its caller is the program's line."""
-        if frame.f_code is route.plan.code:
-            # A rank or a tag can be of a type that has no hash.
-            with contextlib.suppress(TypeError):
-                _remember(route.plan.group.routes, key, value or route)
-        return route
+    def enter(self, plan: Plan, *to: Any) -> Entry | None:
+        """What `Plan.begin` does, at first and whenever its fast way cannot."""
+        address = plan.address(*to) if to else (-1, -1)
+        return address and self.enter_at(plan, *address)
 
-    def enter(self, route: Route) -> Entry:
-        plan, tracker = route.plan, self.tracker
-        group, pairing = plan.group, plan.signature.balance
+    def enter_at(self, plan: Plan, rank: int, tag: int) -> Entry:
+        tracker, group, pairing = self.tracker, plan.group, plan.signature.balance
         self.is_shared |= get_ident() != self._thread
         with tracker.lock:
-            entry = route.spares.pop() if route.spares else Entry(route)
-            if route.kind != COLLECTIVE:
-                group.ledger.messages += 1
-            else:
+            entry = plan.spares.pop() if plan.spares else Entry(plan)
+            if plan.kind == COLLECTIVE:
                 if len(group.journal.recent) >= PAGE:
                     group.journal.turn_page()
                 group.journal.recent.append(plan)
-            if route.kind == SEND:
-                route.flow = self._count(plan, group.outbound, route.rank, route.tag, SENT_WORD)
-                pairing = route.flow.count if route.flow else 0
-            # A route that is used only once should not pay for a fast way.
+            else:
+                group.ledger.messages += 1
+                entry.rank, entry.tag, entry.needs_status = rank, tag, rank < 0 or tag < 0
+                pairing = self.count_sent(plan, rank, tag) if plan.kind == SEND else 0
+            # A plan that is used only once should not pay for a fast way.
             used_before = bool(entry.serial)
-            tracker.enter(entry, route.mode, route.kind, route.peer, route.tag, pairing)
+            tracker.enter(entry, plan.mode, plan.kind, rank if rank < 0 else group.peers[rank], tag, pairing)
             entry.serial = tracker.calls
             texts = (plan.signature.position, plan.site.position)
-            if used_before and route.texts != texts and not self.is_shared and (route.kind != SEND or route.flow):
-                route.texts = texts
-                route.begin = routes.build_begin(self, route)
+            if used_before and plan.texts != texts and not self.is_shared:
+                plan.texts = texts
+                plan.begin = plans.build_begin(self, plan)
             return entry
+
+    def count_sent(self, plan: Plan, rank: int, tag: int) -> int:
+        """The message's number on its channel, or 0 if that is not known."""
+        flow = self._count(plan, plan.group.outbound, rank, tag, SENT_WORD)
+        return flow.count if flow else 0
 
     def finish_slowly(self, entry: Entry, status: Any) -> None:
         with self.tracker.lock:
-            if entry.route.kind == RECV:
+            if entry.plan.kind == RECV:
                 self.count_received(entry, status)
             if entry.beside is not None:
                 self.tracker.leave(entry.beside)
@@ -105,8 +107,7 @@ class Recorder:
 
     def count_received(self, entry: Entry, status: Any) -> None:
         """Where a status is needed and there is none, the message goes uncounted, which proves nothing false."""
-        route, group = entry.route, entry.plan.group
-        rank, tag = route.rank, route.tag
+        group, rank, tag = entry.plan.group, entry.rank, entry.tag
         if entry.needs_status:
             if status is None or (entry.cancelled and status.Is_cancelled()):
                 return
@@ -116,7 +117,6 @@ class Recorder:
             if flow is not None:
                 flow.in_order &= entry.serial >= flow.latest
                 flow.latest = entry.serial
-                route.flow = None if route.is_wild else flow
 
     def fail(self, entry: Entry) -> None:
         with self.tracker.lock:
@@ -124,12 +124,12 @@ class Recorder:
 
     def withdraw(self, entry: Entry) -> None:
         """Take back a call that was refused before any other rank could see it."""
-        group, flow = entry.plan.group, entry.route.flow
+        group = entry.plan.group
         with self.tracker.lock:
-            if entry.route.kind == COLLECTIVE:
+            if entry.plan.kind == COLLECTIVE:
                 self._words[group.ledger.row + SENT_WORD] = group.ledger.collectives = group.ledger.collectives - 1
                 del group.journal.recent[-1:]
-            elif flow is not None:
+            elif flow := group.outbound.get((entry.rank, entry.tag)):
                 self._words[flow.word] = flow.count = flow.count - 1
                 flow.in_order = False
             self.tracker.leave(entry, failed=True)
@@ -147,7 +147,8 @@ class Recorder:
 
     def enter_unseen(self, name: str) -> Entry:
         spec = {"op": name, "backend": "mpi", "unseen": "is not tracked"}
-        return self.route(self.groups.unseen, (name,), lambda: spec, BLOCKED, COLLECTIVE).begin()
+        entry: Entry = self.plan(self.groups.unseen, (name,), lambda: spec, BLOCKED, COLLECTIVE).begin()
+        return entry
 
     def _count(self, plan: Plan, flows: dict[tuple[int, int], Flow], rank: int, tag: int, word: int) -> Flow | None:
         """None if the record has no room for a counter of this tag's own."""
@@ -165,14 +166,17 @@ class Recorder:
         return flow
 
 
-def _program_frame(frame: FrameType) -> FrameType:
+def caller(depth: int) -> FrameType:
+    """As `sys._getframe`, but there may be no such frame: `atexit.register(comm.Barrier)` makes the call from C."""
+    try:
+        return sys._getframe(depth + 1)
+    except ValueError:
+        return _NO_CALLER.gi_frame  # type: ignore[no-any-return]
+
+
+def _program_frame() -> FrameType:
+    frame = sys._getframe(2)
     # A line of pkl5 or of refcomm stands for many of the program's.
-    while frame.f_back and (is_own(name := frame.f_code.co_filename) or name.startswith(_MPI4PY_HELPERS)):
-        frame = frame.f_back
+    while is_own(name := frame.f_code.co_filename) or name.startswith(_MPI4PY_HELPERS):
+        frame = frame.f_back or _NO_CALLER.gi_frame
     return frame
-
-
-def _remember(cache: dict[Any, Any], key: object, value: object) -> None:
-    if len(cache) >= _KEPT:
-        cache.clear()
-    cache[key] = value

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from threading import get_ident
 from time import monotonic_ns
 from typing import Any
 
 from mpi4py import MPI
 
-from refcomm.intercept.patching import Method, original, patch
+from refcomm.intercept.patching import Method, original, patch, renamed
 from refcomm.intercept.pending import Pending
+from refcomm.intercept.plans import Entry
 from refcomm.intercept.recorder import Recorder
-from refcomm.intercept.routes import Entry
 from refcomm.records.layout import BLOCKED, POLLED, RECV, UNWATCHED
+
+_Request, _Grequest = MPI.Request, MPI.Grequest
 
 
 def install(recorder: Recorder, pending: Pending) -> None:
@@ -48,7 +51,7 @@ class _Wrappers:
                 if not request or self._is_over(request):
                     return method(request, status)
                 return self._recorder.unseen(name, method, (request, status), {})
-            if status is None and (entry.route.is_wild or entry.cancelled):
+            if status is None and entry.needs_status:
                 status = MPI.Status()
             if not entry.cancelled:
                 block(entry)
@@ -87,27 +90,29 @@ class _Wrappers:
 
     def several(self, method: Method, form: str, waits: bool) -> Method:
         name, pending, finish = f"Request.{method.__name__}", self._pending, self._recorder.finish
+        await_request = self._await
 
-        def run(cls: type, requests: Any, status: Any) -> Any:
-            if not isinstance(requests, (list, tuple)):
+        def several(cls: type, requests: Any, status: Any = None) -> Any:
+            if type(requests) is not list:
                 if not (hasattr(requests, "__len__") and hasattr(requests, "__getitem__")):
                     return method(cls, requests, status)
                 requests = [requests[index] for index in range(len(requests))]
+            for request in requests:
+                if not isinstance(request, _Request):
+                    return method(cls, requests, status)
+            taken = []
+            for request in requests:
+                taken.append(entry := pending.take(request, request.handle))
+                if status is None and entry is not None and entry.needs_status:
+                    status = MPI.Status() if form == "any" else []
             try:
-                handles = [request.handle for request in requests]
-            except AttributeError:
-                return method(cls, requests, status)
-            taken = list(map(pending.take, requests, handles))
-            if status is None and any(entry.needs_status for entry in taken if entry):
-                status = MPI.Status() if form == "any" else []
-            try:
-                if not waits:
-                    result = method(cls, requests, status)
-                elif form == "all":
-                    self._await_each(name, requests, taken)
-                    result = method(cls, requests, status)
+                if waits and form != "all":
+                    result = self._await_any(name, requests, taken, partial(method, cls, requests, status))
                 else:
-                    result = self._await_any(name, requests, taken, lambda: method(cls, requests, status))
+                    # Inside Waitall, a request that is complete would look like one that holds the rank up.
+                    for index in range(len(taken) * waits):
+                        await_request(name, requests[index], taken[index])
+                    result = method(cls, requests, status)
             except BaseException:
                 for request, entry in zip(requests, taken, strict=True):
                     if entry is not None:
@@ -117,25 +122,16 @@ class _Wrappers:
                 if (entry := taken[index]) is not None:
                     taken[index] = None
                     finish(entry, _status_at(status, position) if entry.needs_status else None)
-            for handle, entry in zip(handles, taken, strict=True):
-                if entry is not None:
-                    if not waits:
-                        self._note_poll(entry)
-                    pending.by_handle[handle] = entry
+            if any(taken):
+                self._keep_following(requests, taken, polled=not waits)
             return result
 
-        def with_status(cls: type, requests: Any, status: Any = None) -> Any:
-            return run(cls, requests, status)
-
-        def with_statuses(cls: type, requests: Any, statuses: Any = None) -> Any:
-            return run(cls, requests, statuses)
-
-        return with_status if form == "any" else with_statuses
+        return several if form == "any" else renamed(several, status="statuses")
 
     def cancel(self, method: Method) -> Method:
         def cancel(request: Any) -> None:
             if entry := self._pending.by_handle.get(request.handle):
-                entry.cancelled, entry.is_plain = True, False
+                entry.cancelled, entry.needs_status, entry.is_plain = True, True, False
             method(request)
 
         return cancel
@@ -145,7 +141,7 @@ class _Wrappers:
             entry = self._pending.take(request, request.handle)
             kept = self._pending.persistent.pop(request.handle, None)
             # A receive that was not cancelled will still take a message, so its entry stays open.
-            if entry and (entry.route.kind != RECV or entry.cancelled or self._is_over(request)):
+            if entry and (entry.plan.kind != RECV or entry.cancelled or self._is_over(request)):
                 self._recorder.finish(entry, None)
             if kept:
                 kept[1]()
@@ -170,7 +166,7 @@ class _Wrappers:
 
     def _note_start(self, request: Any) -> None:
         if self._recorder.is_active and (kept := self._pending.persistent.get(request.handle)):
-            self._pending.add(request, kept[0].begin())
+            self._pending.add(request, kept[0]())
 
     def _note_poll(self, entry: Entry) -> None:
         entry.polled = monotonic_ns()
@@ -180,26 +176,31 @@ class _Wrappers:
     def _is_over(self, request: Any) -> bool:
         """Asks without completing the request, so that its result or error is left for the program's own call."""
         try:
-            return isinstance(request, MPI.Grequest) or self._is_complete(request)
+            return isinstance(request, _Grequest) or self._is_complete(request)
         except MPI.Exception:
             return True
 
-    def _await_each(self, name: str, requests: Sequence[Any], taken: list[Entry | None]) -> None:
-        """Inside Waitall, a request that is complete would look like one that holds the rank up. So wait here."""
-        is_over = self._is_over
+    def _keep_following(self, requests: Sequence[Any], taken: list[Entry | None], polled: bool) -> None:
         for request, entry in zip(requests, taken, strict=True):
-            if is_over(request) or not self._recorder.is_active:
-                continue
-            waited = entry or self._recorder.enter_unseen(name)
-            self._recorder.block(waited)
-            try:
-                while not is_over(request):
-                    pass
-            finally:
-                if entry:
-                    self._watch(entry, UNWATCHED)
-                else:
-                    self._recorder.leave(waited)
+            if entry is not None:
+                if polled:
+                    self._note_poll(entry)
+                self._pending.by_handle[request.handle] = entry
+
+    def _await(self, name: str, request: Any, entry: Entry | None) -> None:
+        """Wait until a request is complete, and leave it to the program's own call to complete."""
+        if self._is_over(request) or not self._recorder.is_active:
+            return
+        waited = entry or self._recorder.enter_unseen(name)
+        self._recorder.block(waited)
+        try:
+            while not self._is_over(request):
+                pass
+        finally:
+            if entry:
+                self._watch(entry, UNWATCHED)
+            else:
+                self._recorder.leave(waited)
 
     def _await_any(self, name: str, requests: Sequence[Any], taken: list[Entry | None], wait: Callable[[], Any]) -> Any:
         entries = list(filter(None, taken))

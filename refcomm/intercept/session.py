@@ -6,24 +6,20 @@ import faulthandler
 import math
 import sys
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from typing import NoReturn
 
 from mpi4py import MPI
 
-from refcomm.analysis import wording
 from refcomm.analysis.finding import Finding
-from refcomm.analysis.waits import send_site
 from refcomm.backends.mailbox import Mailbox
 from refcomm.config import NO_TIMEOUT, Settings
-from refcomm.intercept.audit import Audit
 from refcomm.intercept.check import Check
-from refcomm.intercept.communicators import Communicator
 from refcomm.intercept.departures import Departures
 from refcomm.intercept.pending import Pending
+from refcomm.intercept.plans import Entry
 from refcomm.intercept.recorder import Recorder
-from refcomm.intercept.routes import Entry
+from refcomm.intercept.review import Review
 from refcomm.launch import Launch
 from refcomm.monitor.dropbox import Dropbox
 from refcomm.monitor.failure import report
@@ -40,10 +36,6 @@ from refcomm.runtime import close_record
 
 # Time for a rank that can still run Python to pass a verdict, before one that cannot ends itself.
 _MUTE_GRACE = 8.0
-_WARNINGS_SHOWN = 8
-
-# A message that nobody took: its group, sender and tag.
-Leftover = tuple[str, int, int]
 
 
 class Session:
@@ -62,7 +54,7 @@ class Session:
         self.check = Check(self._end_job) if settings.check else None
         self._log = Log(self.tracker)
         self._dropbox = self._choose_post(launch)
-        self._is_troubled = self._has_mismatch = False
+        self._is_troubled = False
         self._rearm_at = 0.0 if settings.timeout < NO_TIMEOUT else math.inf
         self.watchdog = Watchdog(self._dropbox or Mailbox(launch.post), self.tracker, self._log, settings, True)
         self.watchdog.on_tick = self._on_tick
@@ -126,63 +118,22 @@ class Session:
         live = self.recorder.groups.live()
         self.recorder.stop()
         _until(self._comm.Ibarrier().Test)
-        self._review([found for comm, group in live if (found := _leftover(comm, group))])
+        review = Review(self._comm, self.tracker)
+        has_mismatch = review.compare_calls(self.recorder.groups)
+        review.list_requests(self.pending)
+        review.list_messages(live)
+        self._is_troubled = has_mismatch or not review.all_finished
         if self.check:
             self.check.tidy()
         self._comm.Free()
         self.watchdog.release()
         _until(self._has_closed)
-        if self._has_mismatch:
+        if has_mismatch:
             self.departures.fail()
 
     def _has_closed(self) -> bool:
         self.watchdog.tick()
         return self.watchdog.closed.is_set()
-
-    def _review(self, unreceived: list[Leftover]) -> None:
-        groups = self.recorder.groups
-        with self.tracker.lock:
-            for group in groups.audited.values():
-                if not group.ledger.closed:
-                    groups.settle(group)
-        all_finished = all(self._comm.allgather(self.tracker.state["ending"]["how"] == "finished"))
-        audit = Audit(self._comm, groups.audited, all_finished)
-        audit.run()
-        loose_ends = [
-            f"{count} {op} request{'s' * (count > 1)} from {where.decode(errors='replace')}"
-            for (op, where), count in self.pending.never_waited_for().most_common(_WARNINGS_SHOWN)
-        ]
-        if unreceived:
-            self.tracker.note(unreceived=True)
-        own = (audit.findings[:3], audit.warnings[:3], loose_ends, unreceived[:3])
-        findings, warnings, requests, leftovers = zip(*self._comm.allgather(own), strict=True)
-        found = [finding for some in findings for finding in some][:3]
-        self._has_mismatch, self._is_troubled = bool(found), bool(found) or not all_finished
-        if found:
-            self.tracker.keep_verdicts(finding.to_stored_json() for finding in found)
-        sent = [
-            self._describe_send(name, target, tag)
-            for target, some in enumerate(leftovers)
-            for name, source, tag in some
-            if source == self.rank
-        ]
-        unread = self._comm.gather(sent[:3]) if any(leftovers) else None
-        if self.rank != 0:
-            return
-        if found and not self.tracker.failures:
-            say(f"CollectiveMismatchError: {report(found, self.tracker.folder)}")
-        for warning in [warning for some in warnings for warning in some][:_WARNINGS_SHOWN]:
-            say(f"warning: {warning}")
-        if all_finished:
-            _list_requests(requests)
-        if all_finished and unread:
-            lines = [line for some in unread for line in some][:_WARNINGS_SHOWN]
-            say("\n".join(["warning: messages were sent and never received.", *lines]))
-
-    def _describe_send(self, name: str, target: int, tag: int) -> str:
-        record = self.tracker.read(whole=True)
-        where = f" at {send_site(record, name, target, tag)}" if name in record.groups else ""
-        return f"  rank {self.rank} sent rank {target} a message with tag {tag} on group {name}{where}"
 
     def _close(self, clean: bool) -> None:
         if self._rearm_at < math.inf:
@@ -203,22 +154,3 @@ def _until(condition: Callable[[], object]) -> None:
     began = time.monotonic()
     while not condition():
         time.sleep(min(0.02, 0.0001 + (time.monotonic() - began) / 20))
-
-
-def _leftover(comm: MPI.Comm, group: Communicator) -> Leftover | None:
-    """MPI is asked, and not the counters, because a C library may have taken what the program sent."""
-    status = MPI.Status()
-    # A probe that finds nothing also drives MPI's progress, so a second one may.
-    if comm.Iprobe(status=status) or comm.Iprobe(status=status):
-        return group.ledger.name, group.peers[status.Get_source()], status.Get_tag()
-    return None
-
-
-def _list_requests(requests: tuple[list[str], ...]) -> None:
-    ranks = defaultdict(list)
-    for rank, texts in enumerate(requests):
-        for text in texts:
-            ranks[text].append(rank)
-    if ranks:
-        lines = [f"  {name_ranks(ranks[text])}: {wording.clip(text)}" for text in list(ranks)[:_WARNINGS_SHOWN]]
-        say("\n".join(["warning: requests were never waited for.", *lines]))

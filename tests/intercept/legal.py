@@ -166,4 +166,10 @@ def errors_on_one_rank():
     return errors, comm.allreduce(rank)
 
 
+# These have no Python caller.
+atexit.register(comm.Barrier)
+atexit.register(comm.Dup)
+atexit.register(comm.sendrecv, rank, right)
+atexit.register(comm.recv)
+atexit.register(comm.send, rank, right)
 sys.exit(int(sys.argv[2]))

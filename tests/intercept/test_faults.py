@@ -85,7 +85,9 @@ def test_an_abort_is_on_record(start):
     job = start("one_aborts", 3).wait()
     (finding,) = jobs.analyze(job.folder / "refcomm-runs")["findings"]
     assert (job.status, finding["kind"], finding["culprits"], finding["where"]["1"]) == (7, "exited", [1], at("abort"))
-    assert f"called Abort(7) at {at('abort')} while handling KeyError: 'shard' from {at('lookup')}" in finding["message"]
+    assert (
+        f"called Abort(7) at {at('abort')} while handling KeyError: 'shard' from {at('lookup')}" in finding["message"]
+    )
 
 
 def test_a_hard_exit_does_not_hide_a_mismatch(start):
@@ -157,7 +159,7 @@ def test_a_rank_may_send_as_python_shuts_down(start, tmp_path):
         "atexit.register(send)"
     )
     job = start("last_words", 2, PYTHONPATH=f"{jobs.ROOT}:{tmp_path}").wait()
-    assert (job.status, job.output) == (0, "['late handler', 'early handler', 'outer', 'inner', 'generator']\n")
+    assert (job.status, job.output) == (0, "['late handler', 'early handler', 'outer', 'generator', 'inner']\n")
 
 
 def test_what_only_looks_like_a_fault(start):

@@ -116,3 +116,14 @@ def test_a_long_cycle_fits_a_screen(tmp_path):
         world.enter([rank], "recv", peer=(rank + 1) % 200, tag=0)
     assert world.end(60) == [("deadlock", list(range(200)))]
     assert len(diagnose(load_run(tmp_path))[0].message.splitlines()) <= 14
+
+
+def test_an_abort_explains_the_deaths_of_the_others(world):
+    """Rank 2 is slow, rank 3 got no SIGTERM, and neither is why the job ended."""
+    world.enter([0], "recv", peer=2, tag=0)
+    for rank, tracker in enumerate(world.trackers):
+        abort = {"how": "aborted", "by": "called Abort(7) at app.py:9", "where": "app.py:9"}
+        tracker.note(ending={1: abort, 3: None}.get(rank, {"how": "terminated"}))
+        tracker.beat(time.monotonic_ns() + 60 * SECOND)
+    (finding,) = diagnose(load_run(world.folder))
+    assert (finding.kind, finding.culprits, finding.where) == ("exited", [1], {"1": "app.py:9"})

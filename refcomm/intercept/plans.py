@@ -7,73 +7,97 @@ once its entry is whole.
 
 from __future__ import annotations
 
+import operator
 import struct
 import sys
 from collections.abc import Callable
+from functools import partial
 from threading import get_ident
 from time import monotonic_ns
 from types import CodeType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from mpi4py import MPI
 
 from refcomm.analysis.transfers import RAW
-from refcomm.intercept.journal import PAGE, Flow
+from refcomm.intercept.journal import PAGE
 from refcomm.monitor.sites import Site
 from refcomm.monitor.tracker import Signature, Ticket
 from refcomm.records import layout
-from refcomm.records.layout import BLOCKED, COLLECTIVE, ENDED_WORD, ENTRY_WORDS, MODE_BYTE, SEND, SENT_WORD, WAITED_WORD
+from refcomm.records.layout import BLOCKED, ENDED_WORD, ENTRY_WORDS, MODE_BYTE, RECV, SEND, SENT_WORD, WAITED_WORD
 
 if TYPE_CHECKING:
     from refcomm.intercept.communicators import Communicator
     from refcomm.intercept.recorder import Recorder
 
-# As layout.REPEATED_ENTRY, but a send's number is not among the constants.
-_SEND_ENTRY = struct.Struct("<qq24xqqqq40sq")
+# As layout.REPEATED_ENTRY, but the message's number, peer and tag are not among the constants.
+_MESSAGE_ENTRY = struct.Struct("<qq24xqqqq24sii8sq")
+_MAX_TAG = (1 << 31) - 1
+_ANY_SOURCE, _ANY_TAG = MPI.ANY_SOURCE, MPI.ANY_TAG
 
 
 class Plan:
-    """One kind of call, from one line and thread."""
+    """One kind of call, from one line and thread.
 
-    __slots__ = ("code", "dtype", "fingerprint", "group", "signature", "site", "thread")
+    `begin` enters a call. For a message it takes the program's rank and tag, and gives None if `address` does.
+    """
 
-    def __init__(self, group: Communicator, signature: Signature, site: Site, code: CodeType) -> None:
-        self.group = group
+    __slots__ = (
+        *("begin", "beside", "code", "dtype", "fingerprint", "group", "kind", "mode", "signature", "site", "spares"),
+        *("texts", "thread"),
+    )
+    # The sending half, if this is the receiving half of a Sendrecv.
+    beside: Plan
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        group: Communicator,
+        signature: Signature,
+        site: Site,
+        code: CodeType,
+        mode: int,
+        kind: int,
+    ) -> None:
+        self.group, self.mode, self.kind = group, mode, kind
         self.signature, self.fingerprint = signature, signature.fingerprint
         self.site = site
         # This keeps the code object's id, which is in the keys, from being given to another.
         self.code = code
         self.thread = get_ident()
         self.dtype: str = sys.intern(signature.spec.get("dtype", RAW))
-
-
-class Route:
-    """A plan with its peer and tag. `rank` is the peer's in the communicator; both are as the record has them."""
-
-    __slots__ = ("begin", "flow", "is_wild", "kind", "mode", "plan", "rank", "spares", "tag", "texts")
-
-    def __init__(self, recorder: Recorder, plan: Plan, mode: int, kind: int, rank: int = -1, tag: int = -1) -> None:
-        self.plan, self.mode, self.kind, self.rank, self.tag = plan, mode, kind, rank, tag
-        self.is_wild = kind == layout.RECV and (rank == layout.ANY_SOURCE or tag == layout.ANY_TAG)
-        self.flow: Flow | None = None
         # Entries whose calls have ended.
         self.spares: list[Entry] = []
         # Where in the record the texts are that `begin` has built in, if it has.
         self.texts = (-1, -1)
-        self.begin: Callable[[], Entry] = lambda: recorder.enter(self)
+        self.begin: Callable[..., Any] = partial(recorder.enter, self)
 
-    @property
-    def peer(self) -> int:
-        return self.rank if self.rank < 0 else self.plan.group.peers[self.rank]
+    def address(self, rank: Any, tag: Any) -> tuple[int, int] | None:
+        """A rank and a tag, with the record's wildcards. None for PROC_NULL, and for what MPI will refuse."""
+        try:
+            rank, tag = operator.index(rank), operator.index(tag)
+        except TypeError:
+            return None
+        if rank == _ANY_SOURCE and self.kind == RECV:
+            rank = layout.ANY_SOURCE
+        elif not 0 <= rank < len(self.group.peers):
+            return None
+        if tag == _ANY_TAG and self.kind == RECV:
+            return rank, layout.ANY_TAG
+        return (rank, tag) if 0 <= tag <= _MAX_TAG else None
 
 
 class Entry(Ticket):
-    """An open call, and for a nonblocking one the state of its request."""
+    """An open call, and for a nonblocking one the state of its request. `rank` is the peer's in the communicator."""
 
-    __slots__ = ("beside", "cancelled", "is_plain", "owner", "plan", "route", "serial", "then")
+    __slots__ = ("beside", "cancelled", "is_plain", "needs_status", "owner", "plan", "rank", "serial", "tag", "then")
 
-    def __init__(self, route: Route) -> None:
-        self.route, self.plan = route, route.plan
-        self.ledger, self.signature, self.site = route.plan.group.ledger, route.plan.signature, route.plan.site
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.ledger, self.signature, self.site = plan, plan.group.ledger, plan.signature, plan.site
         self.serial = 0
+        self.rank = self.tag = -1
+        # Whether only a status can say which message was received, if any.
+        self.needs_status = False
         # The id of the request's Python object.
         self.owner = 0
         # Whether none of the following is set.
@@ -83,26 +107,21 @@ class Entry(Ticket):
         self.beside: Entry | None = None
         self.then: Callable[[], object] | None = None
 
-    @property
-    def needs_status(self) -> bool:
-        return self.route.is_wild or self.cancelled
 
-
-def build_begin(recorder: Recorder, route: Route) -> Callable[[], Entry]:
-    """Valid while the route's texts stay where they are in the record."""
-    tracker, plan, spares, flow = recorder.tracker, route.plan, route.spares, route.flow
+def build_begin(recorder: Recorder, plan: Plan) -> Callable[..., Entry | None]:
+    """Valid while the plan's texts stay where they are in the record."""
+    tracker, group, spares, oldest = recorder.tracker, plan.group, plan.spares, min(plan.texts)
     writer, open_calls, first, last = tracker.writer, tracker.open, tracker.first, tracker.end - ENTRY_WORDS
-    ledger, words, texts = plan.group.ledger, writer.words, (plan.signature.position, plan.site.position)
-    oldest, counter, recent = min(texts), ledger.row + SENT_WORD, plan.group.journal.recent
+    ledger, words, recent = group.ledger, writer.words, group.journal.recent
+    counter, write = ledger.row + SENT_WORD, layout.REPEATED_ENTRY.pack_into
     constant = layout.ENTRY_CONSTANTS.pack(
-        plan.signature.balance, plan.fingerprint, *texts, route.peer, route.tag, ledger.pg_id, route.kind, route.mode
+        plan.signature.balance, plan.fingerprint, *plan.texts, -1, -1, ledger.pg_id, plan.kind, plan.mode
     )
-    write, write_send, after_number = layout.REPEATED_ENTRY.pack_into, _SEND_ENTRY.pack_into, constant[8:]
 
-    def collective() -> Entry:
+    def collective() -> Entry | None:
         base = tracker.cursor
         if not spares or recorder.is_shared or oldest < writer.text_floor or base in open_calls or len(recent) >= PAGE:
-            return recorder.enter(route)
+            return recorder.enter(plan)
         tracker.cursor = base + ENTRY_WORDS if base < last else first
         tracker.calls = serial = tracker.calls + 1
         ledger.operations = op_id = ledger.operations + 1
@@ -114,29 +133,39 @@ def build_begin(recorder: Recorder, route: Route) -> Callable[[], Entry]:
         open_calls[base] = entry
         return entry
 
-    def message() -> Entry:
+    sends, peers, size, outbound = plan.kind == SEND, group.peers, len(group.peers), group.outbound
+    pack, head, tail = _MESSAGE_ENTRY.pack_into, constant[8:32], constant[40:]
+
+    def message(rank: Any, tag: Any) -> Entry | None:
+        if type(rank) is int and type(tag) is int and 0 <= rank < size and 0 <= tag <= _MAX_TAG:
+            peer, is_wild = peers[rank], False
+        elif address := plan.address(rank, tag):
+            rank, tag = address
+            peer, is_wild = rank if rank < 0 else peers[rank], rank < 0 or tag < 0
+        else:
+            return None
         base = tracker.cursor
         if not spares or recorder.is_shared or oldest < writer.text_floor or base in open_calls:
-            return recorder.enter(route)
+            return recorder.enter_at(plan, rank, tag)
         tracker.cursor = base + ENTRY_WORDS if base < last else first
         tracker.calls = serial = tracker.calls + 1
         ledger.operations = op_id = ledger.operations + 1
         ledger.messages = seq = ledger.messages + 1
-        if sent is None:
-            write(words, 8 * base, serial, monotonic_ns(), ledger.collectives, seq, op_id, constant, serial)
+        if not sends:
+            number = 0
+        elif (flow := outbound.get((rank, tag))) and flow.plan is plan:
+            words[flow.word] = flow.count = number = flow.count + 1
         else:
-            words[sent.word] = sent.count = number = sent.count + 1
-            now = monotonic_ns()
-            write_send(words, 8 * base, serial, now, ledger.collectives, seq, op_id, number, after_number, serial)
-            if sent.plan is not plan:
-                sent.turn(plan)
+            number = recorder.count_sent(plan, rank, tag)
+        now = monotonic_ns()
+        pack(words, 8 * base, serial, now, ledger.collectives, seq, op_id, number, head, peer, tag, tail, serial)
         entry = spares.pop()
         entry.base, entry.serial = base, serial
+        entry.rank, entry.tag, entry.needs_status = rank, tag, is_wild
         open_calls[base] = entry
         return entry
 
-    sent = flow if route.kind == SEND else None
-    return collective if route.kind == COLLECTIVE else message
+    return collective if plan.kind == layout.COLLECTIVE else message
 
 
 def build_leave(recorder: Recorder) -> Callable[[Entry], None]:
@@ -151,7 +180,7 @@ def build_leave(recorder: Recorder) -> Callable[[Entry], None]:
             return
         words[entry.base + ENDED_WORD] = monotonic_ns()
         del open_calls[entry.base]
-        entry.route.spares.append(entry)
+        entry.plan.spares.append(entry)
 
     return leave
 
@@ -160,20 +189,22 @@ def build_finish(recorder: Recorder) -> Callable[[Entry, object], None]:
     """Ends a call that has done its work. The status is looked at only if the entry needs one."""
     words, open_calls = recorder.tracker.writer.words, recorder.tracker.open
 
-    def finish(entry: Entry, status: object) -> None:
-        route = entry.route
+    def finish(entry: Entry, status: Any) -> None:
+        plan = entry.plan
         if recorder.is_shared or entry.words is not words or not entry.is_plain:
             return recorder.finish_slowly(entry, status)
-        if route.kind == layout.RECV:
-            flow = route.flow
-            if flow is None or flow.plan is not route.plan or entry.serial < flow.latest:
+        if plan.kind == RECV:
+            # A wildcard has no flow.
+            channel = (status.source, status.tag) if entry.needs_status and status else (entry.rank, entry.tag)
+            flow = plan.group.inbound.get(channel)
+            if flow is None or flow.plan is not plan or entry.serial < flow.latest:
                 recorder.count_received(entry, status)
             else:
                 words[flow.word] = flow.count = flow.count + 1
                 flow.latest = entry.serial
         words[entry.base + ENDED_WORD] = monotonic_ns()
         del open_calls[entry.base]
-        route.spares.append(entry)
+        plan.spares.append(entry)
 
     return finish
 
