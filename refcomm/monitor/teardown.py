@@ -57,12 +57,14 @@ def run_finalizers() -> None:
 
 def _awaiting_finalization() -> list[object]:
     everything = gc.get_objects()
-    methods = {kind: method for kind in set(map(type, everything)) if (method := _finalizer(kind))}
+    # By id, since a metaclass can make its classes unhashable.
+    kinds = {id(kind): kind for kind in map(type, everything)}
+    methods = {key: method for key, kind in kinds.items() if (method := _finalizer(kind))}
     uses_mpi = cache(_uses_mpi)
 
     def may_communicate(item: Any) -> bool:
         if type(item) is not GeneratorType:
-            scope = methods[type(item)].__globals__
+            scope = methods[id(type(item))].__globals__
         elif item.gi_frame is None or item.gi_running:
             return False
         else:
@@ -72,7 +74,7 @@ def _awaiting_finalization() -> list[object]:
             return False
         return not wording.is_library(filename) or uses_mpi(package) or _holds_mpi(item)
 
-    found = [item for item in everything if type(item) in methods or type(item) is GeneratorType]
+    found = [item for item in everything if id(type(item)) in methods or type(item) is GeneratorType]
     found = [item for item in found if not gc.is_finalized(item) and may_communicate(item)]
     in_use = _held_by_other_threads() if found else set()
     return [item for item in found if id(item) not in in_use]
