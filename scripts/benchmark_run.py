@@ -18,7 +18,7 @@ comm = MPI.COMM_WORLD
 apart = comm.Dup()
 left, right = (comm.rank - 1) % comm.size, (comm.rank + 1) % comm.size
 data, room = np.zeros(2, np.float32), np.zeros(2, np.float32)
-ROUNDS, LOOPS = 31, 5000
+ROUNDS, LOOPS = 21, 5000
 tags, sizes = itertools.cycle(range(32_768)), itertools.cycle(range(5000))
 
 

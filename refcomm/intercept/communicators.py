@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from mpi4py import MPI
 
 from refcomm.analysis import agreement
-from refcomm.intercept.journal import Flow, Journal, Shelf
+from refcomm.intercept.journal import Channel, Flow, Journal, Shelf
 from refcomm.monitor.ledger import Ledger
 from refcomm.monitor.tracker import Tracker
 
@@ -35,14 +35,16 @@ class Communicator:
         self.is_inter = len(peers) != len(ledger.ranks)
         self.journal = journal
         self.plans: dict[object, Plan] = {}
-        # By the peer's rank in the communicator, and the tag.
-        self.outbound: dict[tuple[int, int], Flow] = {}
-        self.inbound: dict[tuple[int, int], Flow] = {}
+        self.outbound: dict[Channel, Flow] = {}
+        self.inbound: dict[Channel, Flow] = {}
         self.children = self.persistent = 0
         # Whether mpi4py has made the private duplicate that some of its methods use.
         self.has_context = False
         # Whether a call failed in a way that leaves it open if the other ranks saw it.
         self.is_uncertain = False
+
+    def peer(self, rank: int) -> int:
+        return rank if rank < 0 else self.peers[rank]
 
     def name_child(self) -> str:
         """Every member calls this for each communicator that is made from this one, whether it joins or not."""

@@ -18,6 +18,9 @@ PAGE = 5040
 _TEXT_BUDGET = 16 << 20
 _RUNS_KEPT = 64
 
+# A peer's rank in its communicator, and a tag. Wildcards are as the record has them.
+Channel = tuple[int, int]
+
 
 class Page(NamedTuple):
     """A stretch of one group's collectives. The pages of ranks that agree have one digest, and balance."""

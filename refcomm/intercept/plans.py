@@ -10,7 +10,7 @@ from __future__ import annotations
 import operator
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from threading import get_ident
 from time import monotonic_ns
@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 from mpi4py import MPI
 
 from refcomm.analysis.transfers import RAW
-from refcomm.intercept.journal import PAGE
+from refcomm.intercept.journal import PAGE, Channel
 from refcomm.monitor.sites import Site
 from refcomm.monitor.tracker import Signature, Ticket
 from refcomm.records import layout
@@ -30,8 +30,9 @@ if TYPE_CHECKING:
     from refcomm.intercept.communicators import Communicator
     from refcomm.intercept.recorder import Recorder
 
-# As layout.REPEATED_ENTRY, but the message's number, peer and tag are not among the constants.
-_MESSAGE_ENTRY = struct.Struct("<qq24xqqqq24sii8sq")
+# As layout.REPEATED_ENTRY, but a message's number is not among the constants.
+_MESSAGE_ENTRY = struct.Struct("<qq24xqqqq40sq")
+_CHANNELS_KEPT = 256
 _MAX_TAG = (1 << 31) - 1
 _ANY_SOURCE, _ANY_TAG = MPI.ANY_SOURCE, MPI.ANY_TAG
 
@@ -72,8 +73,8 @@ class Plan:
         self.texts = (-1, -1)
         self.begin: Callable[..., Any] = partial(recorder.enter, self)
 
-    def address(self, rank: Any, tag: Any) -> tuple[int, int] | None:
-        """A rank and a tag, with the record's wildcards. None for PROC_NULL, and for what MPI will refuse."""
+    def address(self, rank: Any, tag: Any) -> Channel | None:
+        """None for PROC_NULL, and for what MPI will refuse."""
         try:
             rank, tag = operator.index(rank), operator.index(tag)
         except TypeError:
@@ -88,14 +89,14 @@ class Plan:
 
 
 class Entry(Ticket):
-    """An open call, and for a nonblocking one the state of its request. `rank` is the peer's in the communicator."""
+    """An open call, and for a nonblocking one the state of its request."""
 
-    __slots__ = ("beside", "cancelled", "is_plain", "needs_status", "owner", "plan", "rank", "serial", "tag", "then")
+    __slots__ = ("beside", "cancelled", "channel", "is_plain", "needs_status", "owner", "plan", "serial", "then")
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.ledger, self.signature, self.site = plan, plan.group.ledger, plan.signature, plan.site
         self.serial = 0
-        self.rank = self.tag = -1
+        self.channel: Channel = (-1, -1)
         # Whether only a status can say which message was received, if any.
         self.needs_status = False
         # The id of the request's Python object.
@@ -114,9 +115,12 @@ def build_begin(recorder: Recorder, plan: Plan) -> Callable[..., Entry | None]:
     writer, open_calls, first, last = tracker.writer, tracker.open, tracker.first, tracker.end - ENTRY_WORDS
     ledger, words, recent = group.ledger, writer.words, group.journal.recent
     counter, write = ledger.row + SENT_WORD, layout.REPEATED_ENTRY.pack_into
-    constant = layout.ENTRY_CONSTANTS.pack(
-        plan.signature.balance, plan.fingerprint, *plan.texts, -1, -1, ledger.pg_id, plan.kind, plan.mode
-    )
+    of_the_call = (plan.signature.balance, plan.fingerprint, *plan.texts)
+
+    def constants(peer: int, tag: int) -> bytes:
+        return layout.ENTRY_CONSTANTS.pack(*of_the_call, peer, tag, ledger.pg_id, plan.kind, plan.mode)
+
+    constant = constants(-1, -1)
 
     def collective() -> Entry | None:
         base = tracker.cursor
@@ -133,35 +137,44 @@ def build_begin(recorder: Recorder, plan: Plan) -> Callable[..., Entry | None]:
         open_calls[base] = entry
         return entry
 
-    sends, peers, size, outbound = plan.kind == SEND, group.peers, len(group.peers), group.outbound
-    pack, head, tail = _MESSAGE_ENTRY.pack_into, constant[8:32], constant[40:]
+    sends, outbound, pack = plan.kind == SEND, group.outbound, _MESSAGE_ENTRY.pack_into
+    # By the program's rank and tag: the channel, whether it is a wildcard, and the entry's constants.
+    known: dict[tuple[Any, Any], tuple[Channel, bool, bytes]] = {}
+
+    def learn(rank: Any, tag: Any) -> tuple[Channel, bool, bytes] | None:
+        if (channel := plan.address(rank, tag)) is None:
+            return None
+        found = channel, min(channel) < 0, constants(group.peer(channel[0]), channel[1])[8:]
+        if len(known) < _CHANNELS_KEPT and isinstance(rank, Hashable) and isinstance(tag, Hashable):
+            known[rank, tag] = found
+        return found
 
     def message(rank: Any, tag: Any) -> Entry | None:
-        if type(rank) is int and type(tag) is int and 0 <= rank < size and 0 <= tag <= _MAX_TAG:
-            peer, is_wild = peers[rank], False
-        elif address := plan.address(rank, tag):
-            rank, tag = address
-            peer, is_wild = rank if rank < 0 else peers[rank], rank < 0 or tag < 0
-        else:
+        try:
+            found = known.get((rank, tag))
+        except TypeError:
+            found = None
+        if found is None and (found := learn(rank, tag)) is None:
             return None
+        channel, is_wild, after_number = found
         base = tracker.cursor
         if not spares or recorder.is_shared or oldest < writer.text_floor or base in open_calls:
-            return recorder.enter_at(plan, rank, tag)
+            return recorder.enter_at(plan, channel)
         tracker.cursor = base + ENTRY_WORDS if base < last else first
         tracker.calls = serial = tracker.calls + 1
         ledger.operations = op_id = ledger.operations + 1
         ledger.messages = seq = ledger.messages + 1
         if not sends:
             number = 0
-        elif (flow := outbound.get((rank, tag))) and flow.plan is plan:
+        elif (flow := outbound.get(channel)) and flow.plan is plan:
             words[flow.word] = flow.count = number = flow.count + 1
         else:
-            number = recorder.count_sent(plan, rank, tag)
+            number = recorder.count_sent(plan, channel)
         now = monotonic_ns()
-        pack(words, 8 * base, serial, now, ledger.collectives, seq, op_id, number, head, peer, tag, tail, serial)
+        pack(words, 8 * base, serial, now, ledger.collectives, seq, op_id, number, after_number, serial)
         entry = spares.pop()
         entry.base, entry.serial = base, serial
-        entry.rank, entry.tag, entry.needs_status = rank, tag, is_wild
+        entry.channel, entry.needs_status = channel, is_wild
         open_calls[base] = entry
         return entry
 
@@ -195,7 +208,7 @@ def build_finish(recorder: Recorder) -> Callable[[Entry, object], None]:
             return recorder.finish_slowly(entry, status)
         if plan.kind == RECV:
             # A wildcard has no flow.
-            channel = (status.source, status.tag) if entry.needs_status and status else (entry.rank, entry.tag)
+            channel = (status.source, status.tag) if entry.needs_status and status else entry.channel
             flow = plan.group.inbound.get(channel)
             if flow is None or flow.plan is not plan or entry.serial < flow.latest:
                 recorder.count_received(entry, status)

@@ -13,7 +13,7 @@ import mpi4py
 
 from refcomm.intercept import plans
 from refcomm.intercept.communicators import Communicator, Communicators
-from refcomm.intercept.journal import PAGE, Flow
+from refcomm.intercept.journal import PAGE, Channel, Flow
 from refcomm.intercept.plans import Entry, Plan
 from refcomm.monitor.sites import is_own
 from refcomm.monitor.tracker import Signature, Tracker
@@ -64,10 +64,10 @@ class Recorder:
 
     def enter(self, plan: Plan, *to: Any) -> Entry | None:
         """What `Plan.begin` does, at first and whenever its fast way cannot."""
-        address = plan.address(*to) if to else (-1, -1)
-        return address and self.enter_at(plan, *address)
+        channel = plan.address(*to) if to else (-1, -1)
+        return channel and self.enter_at(plan, channel)
 
-    def enter_at(self, plan: Plan, rank: int, tag: int) -> Entry:
+    def enter_at(self, plan: Plan, channel: Channel) -> Entry:
         tracker, group, pairing = self.tracker, plan.group, plan.signature.balance
         self.is_shared |= get_ident() != self._thread
         with tracker.lock:
@@ -78,11 +78,11 @@ class Recorder:
                 group.journal.recent.append(plan)
             else:
                 group.ledger.messages += 1
-                entry.rank, entry.tag, entry.needs_status = rank, tag, rank < 0 or tag < 0
-                pairing = self.count_sent(plan, rank, tag) if plan.kind == SEND else 0
+                entry.channel, entry.needs_status = channel, min(channel) < 0
+                pairing = self.count_sent(plan, channel) if plan.kind == SEND else 0
             # A plan that is used only once should not pay for a fast way.
             used_before = bool(entry.serial)
-            tracker.enter(entry, plan.mode, plan.kind, rank if rank < 0 else group.peers[rank], tag, pairing)
+            tracker.enter(entry, plan.mode, plan.kind, group.peer(channel[0]), channel[1], pairing)
             entry.serial = tracker.calls
             texts = (plan.signature.position, plan.site.position)
             if used_before and plan.texts != texts and not self.is_shared:
@@ -90,9 +90,9 @@ class Recorder:
                 plan.begin = plans.build_begin(self, plan)
             return entry
 
-    def count_sent(self, plan: Plan, rank: int, tag: int) -> int:
+    def count_sent(self, plan: Plan, channel: Channel) -> int:
         """The message's number on its channel, or 0 if that is not known."""
-        flow = self._count(plan, plan.group.outbound, rank, tag, SENT_WORD)
+        flow = self._count(plan, plan.group.outbound, *channel, SENT_WORD)
         return flow.count if flow else 0
 
     def finish_slowly(self, entry: Entry, status: Any) -> None:
@@ -107,7 +107,7 @@ class Recorder:
 
     def count_received(self, entry: Entry, status: Any) -> None:
         """Where a status is needed and there is none, the message goes uncounted, which proves nothing false."""
-        group, rank, tag = entry.plan.group, entry.rank, entry.tag
+        group, (rank, tag) = entry.plan.group, entry.channel
         if entry.needs_status:
             if status is None or (entry.cancelled and status.Is_cancelled()):
                 return
@@ -129,7 +129,7 @@ class Recorder:
             if entry.plan.kind == COLLECTIVE:
                 self._words[group.ledger.row + SENT_WORD] = group.ledger.collectives = group.ledger.collectives - 1
                 del group.journal.recent[-1:]
-            elif flow := group.outbound.get((entry.rank, entry.tag)):
+            elif flow := group.outbound.get(entry.channel):
                 self._words[flow.word] = flow.count = flow.count - 1
                 flow.in_order = False
             self.tracker.leave(entry, failed=True)
@@ -150,7 +150,7 @@ class Recorder:
         entry: Entry = self.plan(self.groups.unseen, (name,), lambda: spec, BLOCKED, COLLECTIVE).begin()
         return entry
 
-    def _count(self, plan: Plan, flows: dict[tuple[int, int], Flow], rank: int, tag: int, word: int) -> Flow | None:
+    def _count(self, plan: Plan, flows: dict[Channel, Flow], rank: int, tag: int, word: int) -> Flow | None:
         """None if the record has no room for a counter of this tag's own."""
         flow = flows.get((rank, tag))
         if flow is None:
