@@ -70,7 +70,7 @@ class Examiner:
         state = self._state
         # No rank makes a folder before the first roll call, so all find the same ones lacking.
         self._enter(steps.RECORDS)
-        lacking = _lacking_folders(settings.directory) if settings else []
+        lacking = _folders_to_remove(settings) if settings else []
         name = self._roll_call(lambda: f"doctor-{os.urandom(8).hex()}")
         trial = settings.directory / name if settings else None
         state.made = [str(trial), *lacking] if trial else []
@@ -204,8 +204,11 @@ class Examiner:
         return status.Get_source(), json.loads(text)
 
 
-def _lacking_folders(folder: Path) -> list[str]:
-    return [str(path) for path in (folder, *folder.parents) if not os.path.lexists(path)]
+def _folders_to_remove(settings: Settings) -> list[str]:
+    """Those that the trial will make; and the default one if it is left empty, as after any run."""
+    folder = settings.directory
+    lacking = [str(path) for path in (folder, *folder.parents) if not os.path.lexists(path)]
+    return lacking if lacking or settings.keep_records else [str(folder)]
 
 
 def _has_written(facts: Facts) -> bool:

@@ -118,6 +118,8 @@ def _interruption(state: Examination) -> Iterator[Finding]:
         text = f"{who} {'crashed' if mishap.kind == 'crashed' else 'failed'} while {step} ({mishap.detail})"
         if step == steps.INIT:
             fix = f"{_launch_fix(own)}; check MPI's own variables (OMPI_MCA_*, UCX_*, FI_*)"
+            if "Open MPI" in (own.launcher or "") and own.vendor != "Open MPI":
+                text, fix = f"{text}: the launcher is Open MPI's, but the library is {own.vendor}", _launch_fix(own)
     yield Finding(PROBLEM, text, fix, _quote(own.output))
 
 
@@ -130,7 +132,7 @@ def _mpi(ranks: list[Facts]) -> Iterator[Finding]:
     for one in ranks:
         if one.mpi_problem:
             text, _, rest = one.mpi_problem.partition("\n")
-            fix = " ".join(rest.split()) + (
+            fix = " ".join(rest.split()).removeprefix("Likely cause: ") + (
                 f" That is {one.own_mpiexec}." if "mpirun" in rest and one.own_mpiexec else ""
             )
             who = f"rank {one.rank} ({one.host}): " if one.tasks > 1 and one.vendor is None else ""

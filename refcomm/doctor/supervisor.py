@@ -148,13 +148,15 @@ class Supervisor:
         status = exit_status(state) if state.status is None or state.mishap else state.status
         if not self._outspoken and self._has_something_to_say():
             # All ranks may have the same trouble, and then it is for rank 0 to report.
-            if state.own.rank:
-                self._pause(_LINGER / 2)
+            deadline = time.monotonic() + _LINGER / 2
+            while state.own.rank and self._signal is None and time.monotonic() < deadline:
+                time.sleep(0.01)
             if not status or self._floor.take():
                 with contextlib.suppress(OSError):
                     print(report(state), flush=True)
         if status and state.own.job_size > 1:
-            self._pause(_LINGER)
+            # Whatever signal comes, since the floor is free again once this process has gone.
+            time.sleep(_LINGER)
         return status
 
     def _has_something_to_say(self) -> bool:
@@ -167,8 +169,3 @@ class Supervisor:
             # Rank 0 reports a wait, unless it is the one waited for. The last rank is likely to be on another host.
             return own.rank in (1, own.job_size - 1)
         return True
-
-    def _pause(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while self._signal is None and time.monotonic() < deadline:
-            time.sleep(0.02)
