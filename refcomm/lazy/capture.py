@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from threading import get_ident
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -42,9 +44,17 @@ def capturing(recorder: Recorder, function: Callable[..., Any], args: tuple[Any,
         undo.callback(lender.restore)
         lender.search([function, args])
         if "torch" in sys.modules:
+            if lender.has_met_torch():
+                recorder.know_all_tensors(_all_tensors())
             undo.enter_context(_torch_mode())
         yield lender.substitute(args)
         lender.refuse_rebinding()
+
+
+def _all_tensors() -> list[Any]:
+    objects, tensor = gc.get_objects(), sys.modules["torch"].Tensor
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, tensor)}
+    return [one for one in objects if type(one) in kinds]
 
 
 def _torch_mode() -> Any:
@@ -64,10 +74,12 @@ class _Attribute:
         self._owner, self._name = owner, name
 
     def __getitem__(self, key: str) -> Any:
-        return getattr(self._owner, self._name)
+        return getattr(self._owner, self._name, None)
 
     def __setitem__(self, key: str, value: Any) -> None:
-        setattr(self._owner, self._name, value)
+        # Past the __setattr__ of a frozen dataclass.
+        setter: Any = setattr if isinstance(self._owner, type) else object.__setattr__
+        setter(self._owner, self._name, value)
 
 
 class _Lender:
@@ -90,8 +102,12 @@ class _Lender:
                 self._seen[id(value)] = value
                 self._open(value)
 
+    def has_met_torch(self) -> bool:
+        met = (value._array if isinstance(value, Handle) else value for value in self._seen.values())
+        return any(value is sys.modules["torch"] or package(type(value).__module__) == "torch" for value in met)
+
     def _open(self, value: Any) -> None:
-        if isinstance(value, (dict, list)):
+        if isinstance(value, (dict, list, deque)):
             self._lend(value, list(value) if isinstance(value, dict) else range(len(value)))
         elif isinstance(value, tuple):
             self._todo += value
@@ -108,12 +124,18 @@ class _Lender:
         elif isinstance(value, type):
             if self._is_users(value.__module__):
                 self._todo += [*vars(value).values(), *value.__bases__]
+                self._lend_attributes(value, [name for name, own in vars(value).items() if _is_state(name, own)])
         elif isinstance(value, (Handle, ModuleType)):
             return
         elif arrays.is_array(value):
             self._recorder.older[id(value)] = value
         elif isinstance(value, SimpleNamespace) or self._is_users(type(value).__module__):
             self._todo += [getattr(value, "__dict__", None), type(value)]
+            self._lend_attributes(value, _slots(type(value)))
+
+    def _lend_attributes(self, owner: object, names: list[str]) -> None:
+        for name in names:
+            self._lend(_Attribute(owner, name), [name])
 
     def _open_function(self, function: FunctionType) -> None:
         self._todo.append(getattr(function, "__wrapped__", None))
@@ -142,9 +164,10 @@ class _Lender:
                 self._loans.append((container, key, value, substitute))
 
     def substitute(self, value: Any) -> Any:
-        if type(value) is tuple:
+        if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
             items = tuple(map(self.substitute, value))
-            return value if all(new is old for new, old in zip(items, value, strict=True)) else items
+            same = all(new is old for new, old in zip(items, value, strict=True))
+            return value if same else getattr(value, "_make", tuple)(items)
         if isinstance(value, (Handle, np.generic)) or not arrays.is_array(value) or arrays.is_torch(value):
             return self._stand_ins.of(value)
         if id(value) not in self._wrappers:
@@ -170,6 +193,16 @@ class _Lender:
                 container[key] = original
             elif isinstance(now, Handle) and not isinstance(original, Handle):
                 container[key] = now._array
+
+
+def _is_state(name: str, value: object) -> bool:
+    """Of a class's attributes. Methods and other descriptors must stay as they are."""
+    return not name.startswith("__") and not hasattr(type(value), "__get__")
+
+
+def _slots(kind: type) -> list[str]:
+    own = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
+    return [name for members in own for name, member in members.items() if isinstance(member, MemberDescriptorType)]
 
 
 def _at(container: Any, key: Any) -> Any:

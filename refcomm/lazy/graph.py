@@ -9,6 +9,7 @@ from typing import Any
 
 from refcomm.api import detour
 from refcomm.lazy import arrays
+from refcomm.lazy.ambient import keeping_grad_mode
 from refcomm.lazy.claims import Handle, settle
 from refcomm.lazy.tensor import wrap
 from refcomm.lazy.trees import by_path, leaves, mapped
@@ -93,7 +94,10 @@ class Graph:
         if detour.needed():
             raise RuntimeError("trace: a graph cannot be replayed while tracing; call the function that it came from")
         values = self._bind(args)
+        with keeping_grad_mode():
+            return self._replay(values)
 
+    def _replay(self, values: dict[Slot, Any]) -> Any:
         def look_up(leaf: Any) -> Any:
             return values[leaf] if type(leaf) is Slot else leaf
 
@@ -103,7 +107,8 @@ class Graph:
                 if len(results) != len(node.results):
                     raise RuntimeError(
                         f"replay: {node.name} at {node.line} gave {len(results)} arrays, "
-                        f"and {len(node.results)} when it was traced"
+                        f"and {len(node.results)} when it was traced. If the function sets up state on its first run, "
+                        "as an optimizer does, run it once before trace"
                     )
                 values.update(zip(node.results, results, strict=True))
             for slot in node.spent:

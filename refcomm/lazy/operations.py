@@ -6,6 +6,7 @@ Whatever is not listed here reads all its operands, and writes only to its `out`
 from __future__ import annotations
 
 import enum
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ _DESCRIBING = """
     shape dtype ndim size itemsize nbytes strides flags device len result_type can_cast iscomplexobj isrealobj
     shares_memory may_share_memory dlpack_device dim ndimension numel nelement stride element_size storage_offset
     is_contiguous is_floating_point is_complex is_cuda is_cpu is_meta is_sparse is_nested is_quantized is_leaf is_conj
-    is_neg is_pinned get_device layout requires_grad grad_fn names
+    is_neg is_pinned get_device layout requires_grad grad_fn names is_signed is_same_size is_mps is_xpu is_xla
 """
 # These take only the shape and the dtype of their first operand.
 _IMITATING = "empty_like zeros_like ones_like full_like rand_like randn_like new_empty new_zeros new_ones new_full"
@@ -152,7 +153,20 @@ def _of_function(function: Any) -> Operation:
         descriptor = function.__self__
         attribute = getattr(descriptor, "__name__", None) or descriptor.fget.__name__
         return describe(attribute, function) if name == "__get__" else describe(f"set_{attribute}_", function)
+    if getattr(function, "__module__", None) == "torch.distributed.distributed_c10d":
+        return Operation(name, functools.partial(_synchronously, function), Effect.WRITES, draws=True)
     return describe(name, function, model=function)
+
+
+def _synchronously(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's Work stakes no claim, so a use after one of its asynchronous calls would not wait."""
+    name = function.__name__
+    if kwargs.get("async_op") or name in ("isend", "irecv"):
+        raise TypeError(
+            f"an asynchronous torch.distributed.{name} cannot be given a CommTensor, or be traced; "
+            f"call refcomm.{name}, which takes the same arguments and groups"
+        )
+    return function(*args, **kwargs)
 
 
 def _of_ufunc(key: tuple[np.ufunc, str]) -> Operation:

@@ -38,6 +38,7 @@ class Recorder:
         self.recording = True
         # The arrays that are known to be older than the trace, by id.
         self.older: dict[int, Any] = {}
+        self._knows_all_tensors = False
         self._nodes: list[Node] = []
         # By the id of its array, which it keeps alive, a wrapper for each array that has a slot.
         self._known: dict[int, Handle] = {}
@@ -109,6 +110,11 @@ class Recorder:
         self.older, self._known, self._works, self._written = {}, {}, {}, {}
         self._plain, self._nodes, self._flights = [], [], []
 
+    def know_all_tensors(self, tensors: list[Any]) -> None:
+        """From here on, any other tensor that no recorded operation has made comes from code that is out of sight."""
+        self.older |= {id(tensor): tensor for tensor in tensors}
+        self._knows_all_tensors = True
+
     def has_used(self, array: Any) -> bool:
         return id(array._array if isinstance(array, Handle) else array) in self._known
 
@@ -139,7 +145,7 @@ class Recorder:
                 return f"tensor({arrays.form(found[0]._array)})"
             targets = [leaf for leaf in op.targets(args, kwargs) if isinstance(leaf, Handle)]
             self._admit_writes(op.name, targets)
-            errors = self._ambient.before_operation(op.name)
+            errors = self._ambient.before_operation(op.name, [handle._array for handle in found])
             try:
                 result = eager.run(op, args, kwargs)
             except Exception as error:
@@ -243,6 +249,7 @@ class Recorder:
                 if (twin := self._known.get(id(leaf._array))) is not None:
                     leaf._value = twin._value
                 else:
+                    self._refuse_unseen(leaf._array)
                     outside = leaf._wrap(leaf._array)
                     self._constant(leaf, lambda: outside, Memory())
             return leaf
@@ -261,12 +268,13 @@ class Recorder:
         return handle
 
     def _constant(self, handle: Handle, make: Callable[[], Handle], memory: Memory) -> None:
-        self._add("constant", lambda *_: [make()], (), {}, [self._name(handle, memory)])
+        slot = self._name(handle, memory, by_identity=not isinstance(handle._array, np.generic))
+        self._add("constant", lambda *_: [make()], (), {}, [slot])
 
-    def _name(self, handle: Handle, memory: Memory) -> Slot:
+    def _name(self, handle: Handle, memory: Memory, by_identity: bool) -> Slot:
         slot = Slot(arrays.form(handle._array))
         handle._value = Value(self, slot, memory)
-        if not isinstance(handle._array, np.generic):
+        if by_identity:
             self._known[id(handle._array)] = handle
         return slot
 
@@ -279,13 +287,8 @@ class Recorder:
             slot = handle._value.slot = Slot(arrays.form(handle._array))
             return slot
         source = next((one for one in operands if arrays.is_view(handle._array, one._array)), None)
-        handle._value = Value(
-            self, Slot(arrays.form(handle._array)), source._value.memory if source is not None else Memory(traced)
-        )
-        if arrays.is_torch(handle._array):
-            self._known[id(handle._array)] = handle
-        made: Slot = handle._value.slot
-        return made
+        memory = source._value.memory if source is not None else Memory(traced)
+        return self._name(handle, memory, by_identity=arrays.is_torch(handle._array))
 
     def _slots(self, tree: Any) -> Any:
         def slot(leaf: Any) -> Any:
@@ -315,6 +318,14 @@ class Recorder:
                 "through a CommTensor; use only the wrapper and its views"
             )
 
+    def _refuse_unseen(self, array: Any) -> None:
+        if self._knows_all_tensors and arrays.is_torch(array) and id(array) not in self.older:
+            raise RuntimeError(
+                f"trace: a tensor used at {user_line()}, {arrays.form(array)}, was made by code that reports no "
+                "operations, such as TorchScript, an extension, an autograd.Function, nn.Parameter() or "
+                "torch.Tensor(); make it before trace, or with PyTorch's functions"
+            )
+
     def _let_out(self, op: Operation, operands: list[Handle], result: Any) -> Any:
         """Data has become a Python value, on which the function may branch. A replay must find the same data."""
         line = user_line()
@@ -328,6 +339,7 @@ class Recorder:
                 raise RuntimeError(f"trace: {op.name} at {line} hands out memory whose uses cannot be recorded")
             result = result.view()
             result.flags.writeable = False
+        self.older |= {id(leaf): leaf for leaf in leaves(result) if arrays.is_torch(leaf)}
         for handle in operands:
             seen = arrays.clone(handle._array)
             self._guard(handle, lambda array, seen=seen: arrays.same_values(array, seen), "values", True)

@@ -13,12 +13,18 @@ from typing import Any
 import numpy as np
 
 from refcomm.api.detour import tracers
-from refcomm.lazy.operations import Effect, Operation, describe
+from refcomm.lazy.claims import Handle
+from refcomm.lazy.operations import Effect, Operation, describe, functions
+from refcomm.lazy.trees import leaves
 
 _CONSTRUCTORS = """
     empty zeros ones full empty_like zeros_like ones_like full_like arange linspace logspace geomspace eye identity tri
-    array asarray asanyarray ascontiguousarray asfortranarray copy tile repeat stack concatenate fromfunction
+    array asarray asanyarray ascontiguousarray asfortranarray copy tile repeat stack concatenate fromfunction require
 """
+# NumPy asks no wrapper inside a list, as in `np.mean(gathered, axis=0)`, and would take its data out of the graph.
+_REDUCTIONS = (
+    "sum prod mean average median std var max min amax amin argmax argmin any all nansum nanmean nanmax nanmin"
+)
 _MAKERS = {"numpy": _CONSTRUCTORS, "cupy": _CONSTRUCTORS, "torch": "from_numpy"}
 # In `numpy.random` and on generators, these draw no numbers.
 _NOT_DRAWING = ("default_rng", "spawn", "get_state", "get_bit_generator")
@@ -34,6 +40,8 @@ class StandIns:
                     maker = getattr(module, name)
                     op = Operation(name, maker, Effect.READS, imitates=name.endswith("_like"))
                     self._made[id(maker)] = _recorded(op, maker)
+        for name in _REDUCTIONS.split():
+            self._made[id(getattr(np, name))] = _recorded_on_lists(getattr(np, name))
 
     def of(self, value: Any) -> Any:
         """`value` itself, unless it is a constructor, an array library or a source of random numbers."""
@@ -79,3 +87,14 @@ def _recorded(op: Operation, original: Callable[..., Any]) -> Callable[..., Any]
         return original(*args, **kwargs) if tracer is None else tracer.operate(op, args, kwargs)
 
     return make
+
+
+def _recorded_on_lists(original: Callable[..., Any]) -> Callable[..., Any]:
+    recorded = _recorded(functions[original], original)
+
+    @functools.wraps(original)
+    def reduce(*args: Any, **kwargs: Any) -> Any:
+        wrapped = any(isinstance(leaf, Handle) for leaf in leaves((args, kwargs)))
+        return (recorded if wrapped else original)(*args, **kwargs)
+
+    return reduce

@@ -429,3 +429,72 @@ def test_autocast_and_seeding_are_refused():
     for function, text in ((torch.autocast("cpu")(lambda x: x @ x), "autocast"), (seeded, "seeded")):
         with pytest.raises(RuntimeError, match=text):
             dist.trace(function, torch.ones(2, 2))
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    low: np.ndarray
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        Frozen,
+        lambda array: Pair(array, None),
+        lambda array: type("Holder", (), {"low": array}),
+        lambda array: collections.deque([array]),
+    ],
+    ids=["slots", "namedtuple", "class", "deque"],
+)
+def test_an_array_is_found_in_any_holder(hold):
+    state = np.zeros(4)
+    holder = hold(state)
+
+    def find(holder):
+        return holder[0] if isinstance(holder, collections.deque) else holder.low
+
+    def fn(x):
+        find(holder)[:] += 1
+        return x + find(holder) * 2
+
+    graph = dist.trace(fn, np.zeros(4))
+    assert [graph(np.ones(4))[0] for _ in range(2)] == [5, 7] and find(holder) is state
+
+
+def test_reductions_of_a_gathered_list(size):
+    def fn(x):
+        parts = [np.empty(4) for _ in range(size)]
+        dist.all_gather(parts, x)
+        return np.mean(parts, axis=0) + np.max([x, parts[0]]) * np.prod(x.shape)
+
+    assert names(assert_replays(fn))[-5:] == ["mean", "max", "multiply", "add", "output"]
+
+
+@pytest.mark.torch
+def test_what_pytorch_does_out_of_sight_is_refused():
+    import torch
+
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x * 1)
+        backward = staticmethod(lambda context, gradient: -gradient)
+
+    weight = torch.ones(2, requires_grad=True)
+    for function, text in (
+        (lambda x: torch.autograd.grad(Reversed.apply(x * weight).sum(), [weight]), "autograd.Function"),
+        (torch.inference_mode()(lambda x: x * weight), "inference_mode"),
+        (lambda x: torch.nn.Parameter(x * 2) + 1, "reports no operations"),
+    ):
+        with pytest.raises(RuntimeError, match=text):
+            dist.trace(function, torch.ones(2))
+
+
+@pytest.mark.torch
+def test_a_replay_that_fails_under_no_grad_leaves_gradients_on():
+    import torch
+
+    switch = torch.ones(1)
+    graph = dist.trace(torch.no_grad()(lambda x: x * 2 if switch[0] and x.is_signed() else x), torch.ones(2))
+    switch[0] = 0
+    with pytest.raises(RuntimeError, match="trace again"):
+        graph(torch.ones(2))
+    assert torch.is_grad_enabled()
