@@ -7,6 +7,7 @@ and an op.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -42,6 +43,12 @@ def several(tensors: Sequence[Any]) -> list[Tensor]:
 
 def is_async(opts: object) -> bool:
     return getattr(opts, "asyncOp", True)
+
+
+def limit_of(timeout: timedelta | float | None) -> float | None:
+    """In seconds. PyTorch spells "no limit" as zero, and "not set" as a negative duration."""
+    limit = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    return limit if limit is not None and limit > 0 else None
 
 
 def root_of(opts: Any, root: int | None) -> int:

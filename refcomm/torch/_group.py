@@ -17,7 +17,7 @@ from refcomm import ops
 from refcomm.buffers.adopt import adopt
 from refcomm.config import seconds
 from refcomm.process_group import Group
-from refcomm.torch._arguments import is_async, one, plain, reduction_of, root_of, several
+from refcomm.torch._arguments import is_async, limit_of, one, plain, reduction_of, root_of, several
 from refcomm.torch._inner_loop import repeat_all_reduce
 from refcomm.torch._sparse import all_reduce_sparse
 from refcomm.torch._work import TorchWork
@@ -45,9 +45,11 @@ class TorchGroup(dist.ProcessGroup):  # type: ignore[misc]
     def allreduce(self, tensors: Any, opts: Any = None, *, op: Any = None) -> TorchWork:
         tensor, (how, factor) = one(tensors), reduction_of(opts, op)
         if tensor.is_sparse:
+            if factor is not None:
+                raise ValueError("op: expected ReduceOp.SUM for a sparse tensor, got PREMUL_SUM")
             all_reduce_sparse(tensor, how, self._on)
         elif factor is not None:
-            refcomm.all_reduce(scaled := tensor.detach() * factor, how, self._on)
+            refcomm.all_reduce(scaled := _scaled(tensor, factor), how, self._on)
             tensor.detach().copy_(scaled)
         elif is_async(opts) or not repeat_all_reduce(self._group, tensor, how):
             return self._work([refcomm.all_reduce(tensor, how, self._on, is_async(opts))], [tensor])
@@ -67,7 +69,7 @@ class TorchGroup(dist.ProcessGroup):  # type: ignore[misc]
         tensor, root, (how, factor) = one(tensors), root_of(opts, root), reduction_of(opts, op)
         if factor is None:
             return self._work([refcomm.reduce(tensor, None, how, self._on, is_async(opts), root)], [tensor])
-        refcomm.reduce(scaled := tensor.detach() * factor, None, how, self._on, False, root)
+        refcomm.reduce(scaled := _scaled(tensor, factor), None, how, self._on, False, root)
         if root == self._group.rank:
             tensor.detach().copy_(scaled)
         return self._work([], [tensor])
@@ -108,7 +110,7 @@ class TorchGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def reduce_scatter(self, output_tensors: Any, input_tensors: Any, opts: Any = None, *, op: Any = None) -> TorchWork:
         output, (how, factor) = one(output_tensors), reduction_of(opts, op)
-        inputs = _scaled(several(input_tensors), factor)
+        inputs = [_scaled(tensor, factor) for tensor in several(input_tensors)]
         return self._work([refcomm.reduce_scatter(output, inputs, how, self._on, is_async(opts))], [output])
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> TorchWork:
@@ -116,7 +118,7 @@ class TorchGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> TorchWork:
         how, factor = reduction_of(opts, None)
-        pairs = list(zip(several(outputs), _scaled(several(inputs), factor), strict=True))
+        pairs = list(zip(several(outputs), (_scaled(tensor, factor) for tensor in several(inputs)), strict=True))
         calls = [refcomm.reduce_scatter_single(*pair, how, self._on, is_async(opts)) for pair in pairs]
         return self._work(calls, outputs)
 
@@ -139,9 +141,7 @@ class TorchGroup(dist.ProcessGroup):  # type: ignore[misc]
     alltoall_base = all_to_all_single
 
     def barrier(self, opts: Any = None, *, timeout: timedelta | None = None) -> TorchWork:
-        limit = getattr(opts, "timeout", opts) if timeout is None else timeout
-        # PyTorch spells "not set" as a negative duration.
-        limit = limit if limit and limit.days >= 0 else None
+        limit = limit_of(getattr(opts, "timeout", opts) if timeout is None else timeout)
         return self._work([refcomm.barrier(self._on, is_async(opts), None, limit)], [])
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
@@ -190,6 +190,14 @@ class TorchGroup(dist.ProcessGroup):  # type: ignore[misc]
     def set_timeout(self, timeout: timedelta) -> None:
         self._group.ledger.timeout = seconds(timeout)
 
+    @property
+    def _device_types(self) -> list[torch.device]:
+        """Checkpoints ask for this. With CUDA in it, PyTorch would look for NCCL's methods on the backend."""
+        return [torch.device("cpu")]
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self if device in self._device_types else super()._get_backend(device)
+
     def get_group_store(self) -> dist.Store:
         return self._store
 
@@ -217,5 +225,11 @@ def _message_to_self(group: Group, is_send: bool, tensor: Tensor, tag: int) -> W
     return cast(Work, work)
 
 
-def _scaled(tensors: list[Tensor], factor: float | Tensor | None) -> list[Tensor]:
-    return tensors if factor is None else [tensor.detach() * factor for tensor in tensors]
+def _scaled(tensor: Tensor, factor: float | Tensor | None) -> Tensor:
+    if factor is None:
+        return tensor
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        raise ValueError(f"op: expected a floating-point tensor for PREMUL_SUM, got {tensor.dtype}")
+    # A factor with an axis would change the product's dtype or shape.
+    scalar = factor.detach().reshape(()) if isinstance(factor, Tensor) else factor
+    return (tensor.detach() * scalar).to(tensor.dtype)

@@ -27,6 +27,7 @@ from refcomm.process_group import Group
 from refcomm.torch import _errors
 from refcomm.torch._group import NAME, TorchGroup
 from refcomm.torch._store import MpiStore
+from refcomm.torch._work import TorchFuture, TorchWork
 from refcomm.world import current, member
 
 # Groups that have been made ahead of PyTorch's call of the factory: by name, or under None from the rendezvous.
@@ -38,9 +39,24 @@ def register() -> None:
     # PyTorch's decorators put frames of these modules between its own.
     decorators = (contextlib.__file__, warnings.__file__, typing_extensions.__file__)
     sites.look_through(os.path.dirname(torch.__file__) + os.sep, *decorators)
+    # An older PyTorch has no such switch, and all else works without it.
+    with contextlib.suppress(AttributeError):
+        _hide_from_compiler(TorchGroup, TorchWork, TorchFuture, MpiStore)
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
     dist.register_rendezvous_handler("mpi", _rendezvous)
     distributed_c10d._new_process_group_helper = _preparing(distributed_c10d._new_process_group_helper)
+
+
+def _hide_from_compiler(*classes: type) -> None:
+    """torch.compile takes any Python that C++ calls, as DDP calls a group, for the model's.
+
+    Its `disable` would import the whole compiler, and slow every call.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for kind in classes:
+        for method in filter(inspect.isfunction, vars(kind).values()):
+            frames.set_code_exec_strategy(method.__code__, skip)
 
 
 def _rendezvous(url: str, timeout: timedelta = default_pg_timeout, **_: object) -> Iterator[tuple[MpiStore, int, int]]:

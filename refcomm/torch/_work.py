@@ -17,6 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from refcomm.torch._arguments import limit_of
 from refcomm.work import Work
 
 
@@ -28,13 +29,12 @@ class TorchWork(dist.Work):  # type: ignore[misc]
         self.calls = calls
         self.outputs = outputs
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        # PyTorch spells "no limit" as zero.
-        if not timeout or timeout.days < 0:
+    def wait(self, timeout: timedelta | float | None = None) -> bool:
+        if (limit := limit_of(timeout)) is None:
             for call in self.calls:
                 call.wait()
             return True
-        deadline = time.monotonic() + timeout.total_seconds()
+        deadline = time.monotonic() + limit
         for call in self.calls:
             call.wait(max(0.0, deadline - time.monotonic()))
         return True
@@ -74,7 +74,7 @@ class TorchWork(dist.Work):  # type: ignore[misc]
         if from_python and not _in_ddp_hook(caller):
             if not in_background:
                 self.wait()
-            return _Future(self)
+            return TorchFuture(self)
         # DDP's built-in float16 hook takes nothing but a typed future, and only a completed one can be typed.
         in_backward = torch._C._current_graph_task_id() != -1
         if from_python or not (in_backward and in_background) or any(t.dtype == torch.half for t in self.outputs):
@@ -82,7 +82,7 @@ class TorchWork(dist.Work):  # type: ignore[misc]
         # DDP waits at the end of the backward pass, in a callback that it queues after this one.
         torch.autograd.Variable._execution_engine.queue_callback(self.wait)
         # C++ would take the exception of a future made in Python for its value. A chained one really fails.
-        return torch.futures.Future.then(_Future(self), torch._C.Future.wait)
+        return torch.futures.Future.then(TorchFuture(self), torch._C.Future.wait)
 
     def when_done(self, callback: Callable[[], object]) -> None:
         """Unlike a callback of the user's, this one cannot break a cycle of waits, so it is not counted as one."""
@@ -106,7 +106,7 @@ def _in_ddp_hook(frame: FrameType | None) -> bool:
     return False
 
 
-class _Future(torch.futures.Future):  # type: ignore[misc]
+class TorchFuture(torch.futures.Future):  # type: ignore[misc]
     def __init__(self, work: TorchWork, chained: bool = False) -> None:
         super().__init__()
         self._work = work
@@ -122,7 +122,7 @@ class _Future(torch.futures.Future):  # type: ignore[misc]
         return self._work.is_completed() and super().done()
 
     def then(self, callback: Callable[[Any], Any]) -> Any:
-        chained = _Future(self._work, chained=True)
+        chained = TorchFuture(self._work, chained=True)
         self.add_done_callback(lambda _: chained._settle(lambda: callback(self)))
         return chained
 

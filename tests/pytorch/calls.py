@@ -235,8 +235,31 @@ def timeouts(rank, size):
     assert refcomm.dump_trace()["entries"][-1]["timeout_ms"] == 1_800_000
 
 
+def premul_sum_keeps_dtype_and_shape(rank, size):
+    half = dist._make_nccl_premul_sum(torch.tensor([0.5]))
+    dist.all_reduce(scalar := torch.tensor(2.0), half, async_op=True).wait(30)
+    dist.reduce_scatter_single(part := torch.empty(1, dtype=torch.half), torch.ones(size, dtype=torch.half), half)
+    assert (scalar.item(), part.item()) == (size, size / 2)
+    for refused in (torch.ones(2, dtype=torch.int64), torch.ones(2).to_sparse()):
+        with pytest.raises(ValueError, match="PREMUL_SUM"):
+            dist.all_reduce(refused, half)
+
+
+def commtensors_and_traces(rank, size):
+    wrapped = refcomm.CommTensor(torch.ones(2))
+    with pytest.raises(TypeError, match="call refcomm.all_reduce"):
+        dist.all_reduce(wrapped, async_op=True)
+    refcomm.all_reduce(wrapped, group=dist.group.WORLD, async_op=True)
+    dist.all_reduce(wrapped)
+    assert wrapped.tolist() == [size * size] * 2
+    graph = refcomm.trace(lambda x: (dist.all_reduce(total := x * 2), total + 1)[1], torch.ones(1))
+    assert graph(torch.full((1,), 3.0)) == 6 * size + 1
+    with pytest.raises(RuntimeError, match="inside DistributedDataParallel"):
+        refcomm.trace(torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2)), torch.ones(2))
+
+
 CASES = [
     *(every_collective, shapes_may_differ, a_loop_sees_each_new_tensor, messages_and_objects),
     *(coalescing_and_short_forms, functional_collectives, futures_and_short_waits, the_store_is_shared),
-    *(groups_and_refcomms_own_calls, mismatches, timeouts),
+    *(groups_and_refcomms_own_calls, mismatches, timeouts, premul_sum_keeps_dtype_and_shape, commtensors_and_traces),
 ]

@@ -7,7 +7,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import checkpoint
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
@@ -52,6 +54,24 @@ def ddp_with_unused_and_sparse_parameters(rank, size):
 
     model = Model()
     assert_close(train(small_buckets(copy.deepcopy(model), find_unused_parameters=True), rank, size), train(model))
+
+
+def compiled_ddp(rank, size):
+    model = network()
+    model.register_buffer("broadcast_in_forward", torch.ones(1))
+    assert_close(train(torch.compile(DistributedDataParallel(model), backend="eager"), rank, size), train(network()))
+
+
+def checkpoints(rank, size):
+    saved = network().state_dict()
+    checkpoint.async_save(saved, checkpoint_id="saved").result()
+    checkpoint.load(loaded := {name: tensor * 0 for name, tensor in saved.items()}, checkpoint_id="saved")
+    model = fully_shard(network(), mesh=init_device_mesh("cpu", (size,)))
+    train(model, rank, size)
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(model, {} if rank else loaded, options=options)
+    assert_close([p.full_tensor() for p in model.parameters()], list(saved.values()))
+    dist.destroy_process_group(dist.new_group())
 
 
 def ddp_with_hooks(rank, size):
@@ -133,5 +153,5 @@ def an_exit_during_backward(rank, size):
 
 CASES = [
     *(ddp, ddp_with_unused_and_sparse_parameters, ddp_with_hooks, ddp_with_uneven_input, fsdp_and_hsdp),
-    *(tensor_parallel, dtensor, a_mismatch_in_backward, an_exit_during_backward),
+    *(tensor_parallel, dtensor, compiled_ddp, checkpoints, a_mismatch_in_backward, an_exit_during_backward),
 ]
