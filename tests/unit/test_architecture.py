@@ -24,7 +24,7 @@ LAYERS = [
     "lazy",
     "intercept",
     "__init__",
-    "torch",
+    "torch doctor",
     "bench",
     "cli",
     "__main__",
