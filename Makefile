@@ -10,7 +10,8 @@ SIDE_BY_SIDE := -n 4 --ignore tests/test_spmd.py
 UCC := $(CURDIR)/.venv-ucc
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 
-.PHONY: demo test test-extended test-ucc test-gpu test-torch test-outside lint bench bench-ucc bench-torch campaign clean
+.PHONY: demo test test-extended test-ucc test-gpu test-torch test-outside test-slurm test-hosts
+.PHONY: lint bench bench-ucc bench-torch campaign clean
 
 demo: $(VENV)/.base
 	$(PY) examples/demo.py
@@ -42,6 +43,15 @@ test-torch: $(VENV)/.test
 
 test-outside: $(VENV)/.test
 	$(PY) scripts/run_outside_programs.py
+
+# Both need root. Debian's packages are unpacked here, and only the test sees them. The jobs mostly sleep.
+test-slurm: $(VENV)/.test
+	scripts/with_packages iproute2 libpmix-dev munge slurm-client slurmctld slurmd -- scripts/private_slurm \
+		$(PY) -m pytest -q --no-skips -n 6 tests/cluster/on_slurm.py $(PYTEST_ARGS)
+
+test-hosts: $(VENV)/.test
+	scripts/with_packages iproute2 nftables -- \
+		$(PY) -m pytest -q --no-skips -n 3 tests/cluster/on_hosts.py $(PYTEST_ARGS)
 
 lint: $(VENV)/.test
 	$(PY) -m ruff check .

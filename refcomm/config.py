@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import numbers
 import os
@@ -15,6 +16,8 @@ Timeout = timedelta | float
 MAX_BUFFER_SIZE = 1_000_000
 # Ten years stands in for infinity, which JSON and integer clocks cannot hold.
 NO_TIMEOUT = 3.2e8
+# From `refcomm supervise` to the ranks. Over ssh, Open MPI passes on only the variables that have its prefix.
+_SUPERVISOR = "OMPI_REFCOMM_SUPERVISOR"
 _BACKENDS = ("mpi", "ucc")
 _DEVICES = ("cpu", "cuda")
 _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
@@ -34,6 +37,8 @@ class Settings:
     ucc_library: str | None = None
     # Under `refcomm run`, where no call can be handed an error, so a verdict ends the job.
     intercepted: bool = False
+    # Under `refcomm supervise`: the folder in which it leaves notes.
+    desk: Path | None = None
 
 
 def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
@@ -63,18 +68,26 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         raise refuse("REFCOMM_GPU_TRANSFER", "auto, direct or staged")
     backend = (given.get("REFCOMM_BACKEND") or Settings.backend).lower()
     backends_by_device(backend, "REFCOMM_BACKEND")
+    directory, keep_records, desk = json.loads(bytes.fromhex(environ.get(_SUPERVISOR, "")) or "[null, false, null]")
     return Settings(
         backend=backend,
         timeout=duration("REFCOMM_TIMEOUT", Settings.timeout),
         warn_after=duration("REFCOMM_WARN_AFTER", Settings.warn_after),
         check=check,
-        directory=Path(given.get("REFCOMM_DIR") or Settings.directory).expanduser().absolute(),
-        keep_records=bool(given.get("REFCOMM_DIR")),
+        directory=Path(directory or given.get("REFCOMM_DIR") or Settings.directory).expanduser().absolute(),
+        keep_records=keep_records or bool(given.get("REFCOMM_DIR")),
         buffer_size=int(size),
         topology=topology,
         gpu_transfer=gpu_transfer,
         ucc_library=given.get("REFCOMM_UCC_LIBRARY") or None,
+        desk=Path(desk) if desk else None,
     )
+
+
+def supervised_environment(settings: Settings, desk: Path, directory: Path) -> dict[str, str]:
+    """What makes ranks write their records to `directory`, and heed the notes in `desk`."""
+    # As hexadecimal, because some launchers put the environment on a shell's command line.
+    return {_SUPERVISOR: json.dumps([str(directory), settings.keep_records, str(desk)]).encode().hex()}
 
 
 def seconds(timeout: object, name: str = "timeout", *, allow_zero: bool = False) -> float:

@@ -24,6 +24,7 @@ from refcomm.monitor.log import say
 from refcomm.progress import keep_for_ever
 from refcomm.ranks import name_ranks
 from refcomm.records import processes
+from refcomm.records.desk import Desk
 from refcomm.records.folder import new_run_id
 from refcomm.records.model import Json
 
@@ -99,7 +100,9 @@ def _meet(parent: MPI.Intracomm, settings: Settings) -> Generator[Request, None,
     }
     processors = os.sched_getaffinity(0)
     own = {"host": host, "agreed": agreed, "cpus": f"{sum(1 << cpu for cpu in processors):x}"}
-    everyone = yield from share(post, own | ({"run_id": new_run_id()} if rank == 0 else {}))
+    if rank == 0:
+        own["run_id"] = new_run_id(tag=Desk(settings.desk).tag if settings.desk else "")
+    everyone = yield from share(post, own)
     # All ranks leave an exchange at about the same moment, which ties their clocks together.
     clocks = yield from share(post, [time.monotonic_ns(), time.time_ns()])
     _require_agreement([peer["agreed"] for peer in everyone])

@@ -2,7 +2,9 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("tests.jobs", "tests.spmd.calls", "tests.spmd.oracle", "tests.faults.harness")
+pytest.register_assert_rewrite(
+    "tests.jobs", "tests.spmd.calls", "tests.spmd.oracle", "tests.faults.harness", "tests.cluster.checks"
+)
 
 
 def pytest_addoption(parser):

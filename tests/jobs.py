@@ -11,6 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from refcomm.records.processes import descendants
+
 ROOT = Path(__file__).resolve().parent.parent
 LIMIT = 90
 # The suite's backend, which `make test-ucc` sets.
@@ -35,14 +37,6 @@ def environment(**settings):
 
 def launcher(ranks):
     return [str(ROOT / "scripts" / "mpiexec"), "-n", str(ranks)]
-
-
-def descendants(pid):
-    children = []
-    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-        with contextlib.suppress(OSError):
-            children += map(int, listing.read_text().split())
-    return children + [grandchild for child in children for grandchild in descendants(child)]
 
 
 class Job:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import threading
 import time
@@ -15,7 +16,7 @@ from refcomm.analysis.stalls import STALL_AGE
 from refcomm.backends.base import Request, Steps
 from refcomm.config import Settings
 from refcomm.monitor import verdicts
-from refcomm.monitor.election import Election
+from refcomm.monitor.election import Election, candidates
 from refcomm.monitor.endings import JUST_CAUGHT, WENT_ON
 from refcomm.monitor.failure import Failure, local_failure
 from refcomm.monitor.investigator import Investigator
@@ -27,6 +28,7 @@ from refcomm.monitor.threads import count_user_threads, start_thread
 from refcomm.monitor.tracker import Ticket, Tracker
 from refcomm.ops import MONITORED_BARRIER
 from refcomm.records import layout
+from refcomm.records.desk import ASK, Desk
 from refcomm.records.model import Json, Record
 
 if TYPE_CHECKING:
@@ -40,6 +42,8 @@ _LAST_WORDS_PATIENCE = 3.0
 _SETTLING, _CATCH_UP_PATIENCE = 0.4, 1.0
 _STUCK_AFTER = 1.5
 _POLLING_LASTS = 2.0
+# So few ranks look for the supervisor's notes that a shared filesystem does not feel it.
+_DESK_READERS = 8
 
 
 class Watchdog:
@@ -157,8 +161,13 @@ class Watchdog:
     def _keep_status(self) -> None:
         """On a thread of its own, because a user's logger or a shared filesystem may be slow."""
         remote = self._tracker.writer.is_remote()
+        readers = itertools.islice(candidates(self._tracker.identity["world_size"]), _DESK_READERS)
+        desk = Desk(self._settings.desk) if self._settings.desk and self._tracker.rank in readers else None
         pause, next_status = 1.0, 1.0
         while not self.closed.wait(min(pause, _FLUSH_EVERY)):
+            # A rank that cannot act on the note now leaves it to another.
+            if desk and self.now() - self._last_tick < STALL_AGE and desk.take(ASK):
+                self.ask_for_state()
             if remote:
                 self._tracker.writer.flush()
             if self.now() >= next_status and self._left is None:

@@ -6,7 +6,7 @@ import os
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 
 from refcomm.ranks import name_ranks
@@ -25,14 +25,20 @@ class UnreadableRun(Exception):
     """The path holds no run that can be read."""
 
 
-def new_run_id(environ: Mapping[str, str] = os.environ) -> str:
+def new_run_id(environ: Mapping[str, str] = os.environ, tag: str = "") -> str:
     """A name that no earlier run has, led by the scheduler's job, step and restart."""
-    job = environ.get("SLURM_JOB_ID") or environ.get("PBS_JOBID", "").partition(".")[0]
+    job = environ.get("SLURM_JOB_ID") or environ.get("PBS_JOBID", "").partition(".")[0].replace("]", "")
     name = "run"
     if job:
         step, restart = environ.get("SLURM_STEP_ID"), environ.get("SLURM_RESTART_COUNT")
         name = f"job-{job}" + (f".{step}" if step else "") + (f"-restart{restart}" if restart else "")
-    return re.sub(r"[^\w.-]", "_", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}")
+    return re.sub(r"[^\w.-]", "_", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{tag}{os.urandom(3).hex()}")
+
+
+def tagged_runs(folder: Path, tag: str) -> list[Path]:
+    """The runs in `folder` that were named with `tag`, oldest first."""
+    runs = [child for child in children(folder) if child.name[:-6].endswith(f"-{tag}")]
+    return sorted(runs, key=lambda run: run.name.split("-")[-3:-1])
 
 
 def record_path(folder: Path, rank: int) -> Path:
@@ -43,9 +49,9 @@ def find_run(path: Path) -> Path:
     """`path` itself if it holds records, or else the newest run below it."""
     if not path.is_dir():
         raise UnreadableRun(f"{path}: " + ("expected a run's folder" if path.exists() else "no such folder"))
-    if _record_files(path):
+    if record_files(path):
         return path
-    runs = {child: files for child in children(path) if child.is_dir() and (files := _record_files(child))}
+    runs = {child: files for child in children(path) if child.is_dir() and (files := record_files(child))}
     if not runs:
         raise UnreadableRun(f"{path}: no records (*{layout.SUFFIX}) in it or in its subfolders")
     return max(runs, key=lambda child: _start_time(runs[child]))
@@ -53,7 +59,7 @@ def find_run(path: Path) -> Path:
 
 def load_run(folder: Path, progress: Callable[[int, int], None] | None = None) -> Run:
     """Read every record in a folder, and work out which ranks were still alive at its end."""
-    files = _record_files(folder)
+    files = record_files(folder)
     read: list[tuple[Path, Record]] = []
     skipped: dict[str, list[str]] = defaultdict(list)
     for done, path in enumerate(files, 1):
@@ -93,8 +99,8 @@ def children(folder: Path) -> list[Path]:
         return []
 
 
-def _record_files(folder: Path) -> list[Path]:
-    return [path for path in children(folder) if path.suffix == layout.SUFFIX and path.is_file()]
+def record_files(folder: Path, known: Container[Path] = ()) -> list[Path]:
+    return [path for path in children(folder) if path.suffix == layout.SUFFIX and path not in known and path.is_file()]
 
 
 def _start_time(files: list[Path]) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from functools import cache
 from pathlib import Path
@@ -25,6 +26,14 @@ def process_state(identity: Json) -> str | None:
     if stat is None or stat[1] != identity.get("pid_start") or stat[0] in "ZX":
         return GONE
     return STOPPED if stat[0] == "T" else RUNNING
+
+
+def descendants(pid: int) -> list[int]:
+    children: list[int] = []
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            children += map(int, listing.read_text().split())
+    return children + [grandchild for child in children for grandchild in descendants(child)]
 
 
 @cache

@@ -23,7 +23,7 @@ LAYERS = [
     "lazy",
     "intercept",
     "__init__",
-    "torch",
+    "torch batch",
     "cli",
     "__main__",
 ]

@@ -1,0 +1,90 @@
+"""Jobs across the two hosts of scripts/two_hosts. `make test-hosts` runs this."""
+
+import contextlib
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from refcomm.records.processes import descendants
+from tests import jobs
+from tests.cluster.checks import KILLED, PROGRAM, SCRIPTS, SUPERVISE, ends_with_the_verdict, ready
+
+# Each host has a /dev/shm of its own.
+LOCAL = "/dev/shm/records"
+EACH_NODE = """sh -c 'for host in host-a host-b; do ssh $host "$@" & done; wait' sh env PYTHONPATH={}"""
+# What the batch script does after the job, so that the test can see the hosts' disks.
+THEN_LIST = '"$@"; status=$?; for h in a b; do ssh host-$h find /dev/shm; done | grep records/ >left; exit $status'
+
+
+def start(folder, fault, odd, ranks=4, local=True, options=(), **settings):
+    placement = ["--local-dir", LOCAL, "--each-node", EACH_NODE.format(jobs.ROOT)] if local else []
+    passed_on = [f"{name}={value}" for name, value in {"LOCAL_DIR": LOCAL, "PYTHONPATH": jobs.ROOT, **settings}.items()]
+    launch = ["mpiexec", "-n", ranks, "env", *passed_on, "python", PROGRAM, fault, odd]
+    wrapper = [SCRIPTS / "two_hosts", "-n", "0", "sh", "-c", THEN_LIST, "sh"]
+    return jobs.Job(0, [*SUPERVISE, *placement, *options, *launch], folder, wrapper, SLOTS=ranks // 2)
+
+
+def verdict(job, ranks=4):
+    assert job.wait().status != 0, job.output
+    assert (job.folder / "left").read_text() == ""
+    return ends_with_the_verdict(job.output, job.folder, ranks)
+
+
+def test_the_script_splits_the_ranks_and_passes_settings_on(tmp_path):
+    with jobs.Job(0, [PROGRAM, "healthy", -1], tmp_path, [SCRIPTS / "two_hosts", "-n", "3"], REFCOMM_DIR="kept") as job:
+        assert (job.wait().status, job.output) == (0, "")
+    assert [facts["host"] for _, facts in sorted(ready(tmp_path).items())] == ["host-a", "host-a", "host-b"]
+    assert jobs.analyze(tmp_path / "kept")["findings"] == []
+
+
+def test_a_healthy_job_keeps_its_records_apart_and_leaves_none(tmp_path):
+    with start(tmp_path, "healthy", -1) as job:
+        assert (job.wait().status, job.output) == (0, "")
+    nearby = {facts["host"]: facts["nearby"] for facts in ready(tmp_path).values()}
+    assert nearby == {"host-a": ["rank-0.rec", "rank-1.rec"], "host-b": ["rank-2.rec", "rank-3.rec"]}
+    assert (tmp_path / "left").read_text() == "" and not (tmp_path / "refcomm-runs").exists()
+
+
+def test_the_check_crosses_hosts(tmp_path):
+    with start(tmp_path, "mismatch", 3) as job:
+        assert verdict(job) == [("mismatch", [3])]
+
+
+def test_a_killed_rank_on_the_other_host(tmp_path):
+    with start(tmp_path, "killed", 2) as job:
+        assert verdict(job) in KILLED
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_a_silent_rank_whose_record_is_on_the_other_host(ranks, tmp_path):
+    odd = ranks - 1
+    with start(tmp_path, "holds_the_gil", odd, ranks, REFCOMM_TIMEOUT=4) as job:
+        assert verdict(job, ranks) == [("unresponsive", [odd])]
+        live = job.output.partition("Its records say")[0]
+        assert "DistTimeoutError: all_reduce #2 on group 0" in live and f"for rank {odd}." in live
+
+
+def test_sigterm_during_a_hang(tmp_path):
+    with start(tmp_path, "load_shard", 3, options=["--state-after", 10]) as job:
+        job.until(lambda: "state on SIGUSR1" in job.output)
+        (supervisor,) = [pid for pid in descendants(job.process.pid) if arguments(pid)[1:4] == SUPERVISE]
+        os.kill(supervisor, signal.SIGTERM)
+        assert verdict(job) == [("missing", [3])]
+        assert job.output.count("state on SIGUSR1") == 1
+
+
+def arguments(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/cmdline").read_text().split("\0")
+    return []
+
+
+@pytest.mark.parametrize("local", [False, True], ids=["shared", "local"])
+def test_a_cut_link_blames_no_ranks_code_and_the_job_ends(local, tmp_path):
+    with start(tmp_path, "link_is_cut", 3, local=local, REFCOMM_TIMEOUT=5) as job:
+        findings = verdict(job)
+    assert findings and all(
+        finding in [("transport", []), ("unresponsive", [0, 1]), ("unresponsive", [2, 3])] for finding in findings
+    ), job.output

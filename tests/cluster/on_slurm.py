@@ -1,0 +1,141 @@
+"""The shipped templates, submitted to the Slurm of scripts/private_slurm. `make test-slurm` runs this."""
+
+import re
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from tests import jobs
+from tests.cluster.checks import KILLED, PATH, PROGRAM, SCRIPTS, ends_with_the_verdict, ready
+
+IS_MPICH = b"HYDRA" in subprocess.check_output(["mpiexec", "--version"], env=jobs.environment(PATH=PATH))
+RANKS = 3
+
+
+def slurm(*command, **options):
+    return subprocess.check_output(list(map(str, command)), text=True, **options)
+
+
+def until(condition, limit=150):
+    deadline = time.monotonic() + limit
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.3)
+
+
+class Batch:
+    def __init__(self, folder, template, *arguments, local=False, **settings):
+        self.folder, self.local = folder / "a user's folder", folder / "node disk"
+        self.folder.mkdir(parents=True)
+        self.local.mkdir()
+        defaults = {"PATH": PATH, "OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1}
+        # The node claims more processors than it has.
+        defaults |= {"PRTE_MCA_hwloc_default_binding_policy": "none", "PRTE_MCA_rmaps_default_mapping_policy": "slot"}
+        defaults |= {"SLURM_MPI_TYPE": "pmi2"} if IS_MPICH else {"PMIX_MCA_psec": "native"}
+        defaults |= {"LOCAL_DIR": self.local} if local else {}
+        command = ["sbatch", "--parsable", "--nodes=1", f"--ntasks-per-node={RANKS}", SCRIPTS / f"{template}.sbatch"]
+        self.id = slurm(*command, *arguments, cwd=self.folder, env=jobs.environment(**defaults | settings)).strip()
+
+    @property
+    def log(self):
+        return (self.folder / f"slurm-{self.id}.out").read_text()
+
+    @property
+    def state(self):
+        return re.search(r"JobState=(\w+)", slurm("scontrol", "show", "job", self.id))[1]
+
+    def started(self):
+        until(lambda: len(ready(self.folder)) == RANKS or self.has_ended())
+        assert len(ready(self.folder)) == RANKS, self.log
+        return self
+
+    def has_ended(self):
+        return self.state not in ("PENDING", "RUNNING", "COMPLETING")
+
+    def ends_as(self, state):
+        """The job's hour is far off, so one that ends has not waited for it."""
+        until(self.has_ended)
+        assert self.state == state, self.log
+        assert not list(self.local.iterdir())
+        assert not any(Path(f"/proc/{rank['pid']}/cwd").exists() for rank in ready(self.folder).values())
+        return self
+
+    @property
+    def verdict(self):
+        return ends_with_the_verdict(self.log, self.folder, RANKS)
+
+
+@pytest.mark.parametrize("template", ["slurm_srun", "slurm_mpirun"])
+@pytest.mark.parametrize("local", [False, True], ids=["shared", "local"])
+class TestEachLauncher:
+    def test_a_hung_job_reaches_its_time_limit(self, template, local, tmp_path):
+        job = Batch(tmp_path, template, PROGRAM, "load_shard", 1, local=local, REFCOMM_WARN_AFTER=999).started()
+        time.sleep(2)
+        slurm("scontrol", "update", f"JobId={job.id}", "TimeLimit=1")
+        before, _, _ = job.ends_as("TIMEOUT").log.partition("DUE TO TIME LIMIT")
+        assert job.log.count("state on SIGUSR1") == 1, job.log
+        assert "for rank 1." in before and "in load_shard" in before and "ranks 0,2: waiting in all_reduce" in before
+        assert job.verdict == [("missing", [1])]
+
+    def test_a_healthy_job(self, template, local, tmp_path):
+        arguments = ["two words", "$HOME", "it's", "*", "--grace"]
+        job = Batch(tmp_path, template, PROGRAM, "healthy", -1, *arguments, local=local).ends_as("COMPLETED")
+        assert job.log == "" and not (job.folder / "refcomm-runs").exists()
+        for rank in ready(job.started().folder).values():
+            assert rank["arguments"] == arguments and len(rank["nearby"]) == RANKS * local
+
+    def test_a_killed_rank(self, template, local, tmp_path):
+        job = Batch(tmp_path, template, PROGRAM, "killed", 2, local=local).ends_as("FAILED")
+        assert job.verdict in KILLED
+        assert next((job.folder / "refcomm-runs").iterdir()).name.startswith(f"job-{job.id}")
+
+
+@pytest.mark.parametrize("template", ["slurm_srun_gpu", "slurm_mpirun_gpu"])
+def test_every_rank_is_offered_the_nodes_gpus(template, tmp_path):
+    job = Batch(tmp_path, template, PROGRAM, "healthy", -1, local=True).ends_as("COMPLETED")
+    assert [rank["gpus"] for rank in ready(job.folder).values()] == ["0,1,2,3"] * RANKS
+
+
+def test_a_cancelled_job_is_collected(tmp_path):
+    job = Batch(tmp_path, "slurm_srun", PROGRAM, "holds_the_gil", 0, local=True).started()
+    time.sleep(4)
+    slurm("scancel", job.id)
+    assert job.ends_as("CANCELLED").verdict == [("unresponsive", [0])]
+
+
+def test_records_are_named_after_job_step_and_restart(tmp_path):
+    job = Batch(tmp_path, "slurm_srun", PROGRAM, "load_shard", 1).started()
+    slurm("scontrol", "requeue", job.id)
+    until(lambda: job.state == "PENDING")
+    slurm("scontrol", "update", f"JobId={job.id}", "StartTime=now")
+    until(lambda: len(list(job.folder.glob("refcomm-runs/job-*"))) == 2)
+    names = sorted(run.name for run in job.folder.glob("refcomm-runs/job-*"))
+    assert re.match(rf"job-{job.id}\.0-\d{{8}}-", names[0]) and re.match(rf"job-{job.id}\.\d+-restart1-", names[1])
+    (job.folder / "go").touch()
+    assert "[missing]" in job.ends_as("COMPLETED").log
+
+
+@pytest.mark.parametrize("wrong", ["none", "pmix" if IS_MPICH else "pmi2"])
+def test_the_wrong_mpi_option(wrong, tmp_path):
+    job = Batch(tmp_path, "slurm_srun", PROGRAM, "healthy", -1, SLURM_MPI_TYPE=wrong).ends_as("FAILED")
+    assert not ready(job.folder) and "--mpi" in job.log.splitlines()[-1], job.log
+    # MPICH aborts under pmix before any Python of ours runs.
+    assert wrong == "pmix" or f"try `srun --mpi={'pmi2' if IS_MPICH else 'pmix'}`" in job.log
+
+
+def test_an_unchanged_mpi4py_program(tmp_path):
+    program = tmp_path / "app.py"
+    program.write_text("from mpi4py import MPI\nworld = MPI.COMM_WORLD\nworld.recv(source=(world.rank + 1) % 3)\n")
+    job = Batch(tmp_path, "slurm_srun", "-m", "refcomm", "run", program, local=True).ends_as("FAILED")
+    assert job.verdict == [("deadlock", [0, 1, 2])]
+
+
+def test_the_pytorch_backend(tmp_path):
+    program = (
+        "import torch, torch.distributed as dist, refcomm.torch; "
+        "dist.init_process_group('refcomm', init_method='mpi://'); "
+        "x = torch.tensor([dist.get_rank() + 1]); dist.all_reduce(x); print(f'sum={x.item()}')"
+    )
+    assert Batch(tmp_path, "slurm_srun", "-c", program).ends_as("COMPLETED").log.count("sum=6") == RANKS
