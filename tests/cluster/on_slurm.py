@@ -107,6 +107,7 @@ def test_a_cancelled_job_is_collected(tmp_path):
 
 def test_records_are_named_after_job_step_and_restart(tmp_path):
     job = Batch(tmp_path, "slurm_srun", PROGRAM, "load_shard", 1).started()
+    time.sleep(3)
     slurm("scontrol", "requeue", job.id)
     until(lambda: job.state == "PENDING")
     slurm("scontrol", "update", f"JobId={job.id}", "StartTime=now")
