@@ -18,8 +18,9 @@ from refcomm.batch.node import Node, kill, wait_until
 from refcomm.config import Settings, supervised_environment
 from refcomm.monitor.log import say
 from refcomm.records.desk import ASK, FAILED, OVER, Desk
-from refcomm.records.folder import tagged_runs
+from refcomm.records.folder import record_files, tagged_runs
 from refcomm.records.processes import descendants
+from refcomm.records.reader import UnreadableRecord, read_file
 
 _POLL = 1.0
 # After a rank has died, the launcher has this long to end the job. It is then asked to, and at last killed.
@@ -109,12 +110,7 @@ class Supervisor:
                 answer_due = math.inf
                 if self._desk.take(ASK):
                     say("the job's state is not known: its ranks have yet to start refcomm, or do not answer.")
-            if self._keepers and self._keepers.poll():
-                say(
-                    f"warning: the command that runs a keeper on each node has failed (status {self._keepers.poll()}), "
-                    f"so other nodes' records may stay there in {self._local}. See --each-node."
-                )
-                self._keepers = None
+            self._check_keepers()
             if (death := self._death()) and not wait_until(has_ended, now + _LAUNCHER_PATIENCE):
                 say(f"ending the job: {death} is gone, and the launcher has not ended.")
                 launcher.terminate()
@@ -124,6 +120,14 @@ class Supervisor:
         # MPICH's launcher can exit with 0 after it has killed the survivors of a death.
         status = launcher.returncode or int(bool(self._death()))
         return status if status >= 0 else 128 - status
+
+    def _check_keepers(self) -> None:
+        if self._keepers and self._keepers.poll():
+            say(
+                f"warning: the command that runs a keeper on each node has failed (status {self._keepers.poll()}), "
+                f"so other nodes' records may stay there in {self._local}. See --each-node."
+            )
+            self._keepers = None
 
     def _death(self) -> str | None:
         return self._node.death() or self._desk.get(FAILED)
@@ -137,6 +141,8 @@ class Supervisor:
         if hosts := sorted({host for name in self._at_work() if (host := self._desk.get(name))}):
             listed = ", ".join(hosts[:8]) + (f" and {len(hosts) - 8} more" if len(hosts) > 8 else "")
             say(f"warning: records were not collected from {listed}; they stay there in {self._local}.")
+        elif self._local and not all(map(_is_whole, self.runs)):
+            say(f"warning: some ranks' records did not arrive; look on their nodes, in {self._local}.")
         shutil.rmtree(self._desk.path, ignore_errors=True)
         if not self._settings.keep_records:
             with contextlib.suppress(OSError):
@@ -152,10 +158,20 @@ class Supervisor:
             time.sleep(0.2)
             if (still := self._at_work()) != left:
                 left, since = still, time.monotonic()
+        # In a job that the scheduler is ending, their launcher's status means nothing.
+        if not self._deadline:
+            self._check_keepers()
         _end(keepers)
 
     def _at_work(self) -> set[str]:
         return {name for name in self._desk.names() if name.startswith(keeper.AT_WORK)}
+
+
+def _is_whole(run: Path) -> bool:
+    files = record_files(run)
+    with contextlib.suppress(IndexError, UnreadableRecord):
+        return bool(len(files) == read_file(files[0]).identity["world_size"])
+    return False
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:

@@ -18,12 +18,12 @@ EACH_NODE = """sh -c 'for host in host-a host-b; do ssh $host "$@" & done; wait'
 THEN_LIST = '"$@"; status=$?; for h in a b; do ssh host-$h find /dev/shm; done | grep records/ >left; exit $status'
 
 
-def start(folder, fault, odd, ranks=4, local=True, options=(), **settings):
+def start(folder, fault, odd, ranks=4, local=True, options=(), outside=(), **settings):
     placement = ["--local-dir", LOCAL, "--each-node", EACH_NODE.format(jobs.ROOT)] if local else []
     passed_on = [f"{name}={value}" for name, value in {"LOCAL_DIR": LOCAL, "PYTHONPATH": jobs.ROOT, **settings}.items()]
     launch = ["mpiexec", "-n", ranks, "env", *passed_on, "python", PROGRAM, fault, odd]
     wrapper = [SCRIPTS / "two_hosts", "-n", "0", "sh", "-c", THEN_LIST, "sh"]
-    return jobs.Job(0, [*SUPERVISE, *placement, *options, *launch], folder, wrapper, SLOTS=ranks // 2)
+    return jobs.Job(0, [*SUPERVISE, *placement, *options, *launch], folder, wrapper, SLOTS=ranks // 2, **dict(outside))
 
 
 def verdict(job, ranks=4):
@@ -34,14 +34,14 @@ def verdict(job, ranks=4):
 
 def test_the_script_splits_the_ranks_and_passes_settings_on(tmp_path):
     with jobs.Job(0, [PROGRAM, "healthy", -1], tmp_path, [SCRIPTS / "two_hosts", "-n", "3"], REFCOMM_DIR="kept") as job:
-        assert (job.wait().status, job.output) == (0, "")
+        assert job.wait().status == 0 and "refcomm" not in job.output, job.output
     assert [facts["host"] for _, facts in sorted(ready(tmp_path).items())] == ["host-a", "host-a", "host-b"]
     assert jobs.analyze(tmp_path / "kept")["findings"] == []
 
 
 def test_a_healthy_job_keeps_its_records_apart_and_leaves_none(tmp_path):
     with start(tmp_path, "healthy", -1) as job:
-        assert (job.wait().status, job.output) == (0, "")
+        assert job.wait().status == 0 and "refcomm" not in job.output, job.output
     nearby = {facts["host"]: facts["nearby"] for facts in ready(tmp_path).values()}
     assert nearby == {"host-a": ["rank-0.rec", "rank-1.rec"], "host-b": ["rank-2.rec", "rank-3.rec"]}
     assert (tmp_path / "left").read_text() == "" and not (tmp_path / "refcomm-runs").exists()
@@ -50,6 +50,19 @@ def test_a_healthy_job_keeps_its_records_apart_and_leaves_none(tmp_path):
 def test_the_check_crosses_hosts(tmp_path):
     with start(tmp_path, "mismatch", 3) as job:
         assert verdict(job) == [("mismatch", [3])]
+
+
+def test_records_that_were_asked_for_are_collected_from_a_healthy_job(tmp_path):
+    kept = {"REFCOMM_DIR": tmp_path / "kept"}
+    with start(tmp_path, "healthy", -1, outside=kept) as job:
+        assert job.wait().status == 0, job.output
+    assert jobs.analyze(tmp_path / "kept")["findings"] == [] and (tmp_path / "left").read_text() == ""
+
+
+def test_a_node_without_a_keeper_keeps_its_records_and_the_log_says_so(tmp_path):
+    with start(tmp_path, "mismatch", 3, options=["--each-node", "env"]) as job:
+        assert job.wait().status != 0 and f"look on their nodes, in {LOCAL}/refcomm-" in job.output
+    assert (tmp_path / "left").read_text().count(".rec\n") == 2
 
 
 def test_a_killed_rank_on_the_other_host(tmp_path):

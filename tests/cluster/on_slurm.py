@@ -108,9 +108,10 @@ def test_a_cancelled_job_is_collected(tmp_path):
 def test_records_are_named_after_job_step_and_restart(tmp_path):
     job = Batch(tmp_path, "slurm_srun", PROGRAM, "load_shard", 1).started()
     time.sleep(3)
+    # As a site's epilog would. MPICH names these after the job and step, and cannot start on what it left in them.
+    for name in set(re.findall(r"/dev/shm/mpich_\S+", Path(f"/proc/{ready(job.folder)[0]['pid']}/maps").read_text())):
+        Path(name).unlink(missing_ok=True)
     slurm("scontrol", "requeue", job.id)
-    until(lambda: job.state == "PENDING")
-    slurm("scontrol", "update", f"JobId={job.id}", "StartTime=now")
     until(lambda: len(list(job.folder.glob("refcomm-runs/job-*"))) == 2)
     names = sorted(run.name for run in job.folder.glob("refcomm-runs/job-*"))
     assert re.match(rf"job-{job.id}\.0-\d{{8}}-", names[0]) and re.match(rf"job-{job.id}\.\d+-restart1-", names[1])
