@@ -18,7 +18,7 @@ from refcomm.batch.node import Node, kill, wait_until
 from refcomm.config import Settings, supervised_environment
 from refcomm.monitor.log import say
 from refcomm.records.desk import ASK, FAILED, OVER, Desk
-from refcomm.records.folder import record_files, tagged_runs
+from refcomm.records.folder import CANCELLED, record_files, tagged_runs
 from refcomm.records.processes import descendants
 from refcomm.records.reader import UnreadableRecord, read_file
 
@@ -138,6 +138,11 @@ class Supervisor:
             self._await_keepers(self._keepers)
         if self._local:
             keeper.bring_in(self._node, self._desk, self._local)
+        # The ranks may get the scheduler's signal, and the launcher end, before this process gets it.
+        cancelled = self._deadline or not set(self._signals).isdisjoint(keeper.ENDING_SIGNALS)
+        for run in self.runs[-1:] if cancelled else ():
+            with contextlib.suppress(OSError):
+                (run / CANCELLED).touch()
         if hosts := sorted({host for name in self._at_work() if (host := self._desk.get(name))}):
             listed = ", ".join(hosts[:8]) + (f" and {len(hosts) - 8} more" if len(hosts) > 8 else "")
             say(f"warning: records were not collected from {listed}; they stay there in {self._local}.")

@@ -15,6 +15,8 @@ from refcomm.records.model import KILLED, SILENT, Record, Run
 from refcomm.records.reader import UnreadableRecord, read_file
 
 SILENT_AFTER = 2.0
+# An empty file in a run's folder: the job was told to end, as at its time limit, and not ended for a death.
+CANCELLED = "cancelled"
 # Longer than the gap between two flushes to a shared filesystem.
 _REMOTE_SILENT_AFTER = 6.0
 _REMOTE_FLUSH_WAIT = 2.5
@@ -88,7 +90,7 @@ def load_run(folder: Path, progress: Callable[[int, int], None] | None = None) -
             run.records[record.rank], paths[record.rank] = record, path
     run.records = dict(sorted(run.records.items()))
     run.notes = skip_notes(skipped) + _damage_notes(run)
-    _judge_presence(run, paths)
+    _judge_presence(run, paths, (folder / CANCELLED).exists())
     return run
 
 
@@ -128,7 +130,7 @@ def _damage_notes(run: Run) -> list[str]:
     return notes + [f"{name_ranks(ranks)}: {what}" for what, ranks in damaged.items()]
 
 
-def _judge_presence(run: Run, paths: dict[int, Path]) -> None:
+def _judge_presence(run: Run, paths: dict[int, Path], cancelled: bool) -> None:
     records = [record for record in run.records.values() if not record.has_exited]
     states = {record.rank: processes.process_state(record.identity) for record in records}
     elsewhere = [record for record in records if states[record.rank] is None and not record.ending]
@@ -148,7 +150,7 @@ def _judge_presence(run: Run, paths: dict[int, Path]) -> None:
     # A launcher sends SIGTERM to the survivors of a death, so the rank without that mark died first. It may
     # also follow up with SIGKILL before a survivor has run, so this holds only if it singles one rank out.
     unmarked = [record for record in records if not record.ending]
-    explained = any(record.presence == KILLED for record in records)
+    explained = cancelled or any(record.presence == KILLED for record in records)
     if run.over and terminated and len(unmarked) == 1 and unmarked[0].presence != SILENT and not explained:
         unmarked[0].presence = KILLED
 

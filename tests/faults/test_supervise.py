@@ -35,6 +35,20 @@ def test_sigusr1_gives_one_report_and_a_clean_job_leaves_nothing(tmp_path):
     assert not (tmp_path / "refcomm-runs").exists()
 
 
+def test_a_rank_that_the_launcher_kills_at_the_time_limit_is_not_blamed(tmp_path):
+    with supervised(tmp_path, *jobs.launcher(3), sys.executable, PROGRAM, "load_shard", 1, REFCOMM_WARN_AFTER=1) as job:
+        job.until(lambda: "warning: all_reduce #2" in job.output)
+        job.process.terminate()
+        # Rank 0 gets SIGKILL before it has seen its SIGTERM.
+        pids = [facts["pid"] for _, facts in sorted(ready(tmp_path).items())]
+        os.kill(pids[0], signal.SIGSTOP)
+        for pid, number in zip(pids[::-1], (signal.SIGTERM, signal.SIGTERM, signal.SIGKILL), strict=True):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+        assert job.wait().status == 128 + signal.SIGTERM
+    assert ends_with_the_verdict(job.output, tmp_path, 3) in ([("missing", [1])], [("unknown", [])])
+
+
 @pytest.mark.extended
 def test_the_pbs_template_with_what_pbs_would_give_it(tmp_path):
     work, tools = tmp_path / "a user's folder", tmp_path / "bin"
