@@ -24,7 +24,7 @@ LAYERS = [
     "lazy",
     "intercept",
     "__init__",
-    "torch doctor",
+    "torch doctor batch",
     "bench",
     "cli",
     "__main__",
