@@ -74,7 +74,7 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         raise refuse("REFCOMM_GPU_TRANSFER", "auto, direct or staged")
     backend = (given.get("REFCOMM_BACKEND") or Settings.backend).lower()
     backends_by_device(backend, "REFCOMM_BACKEND")
-    directory, keep_records, desk = json.loads(bytes.fromhex(environ.get(_SUPERVISOR, "")) or "[null, false, null]")
+    directory, keep_records, desk = supervision(environ)
     return Settings(
         backend=backend,
         timeout=duration("REFCOMM_TIMEOUT", Settings.timeout),
@@ -89,6 +89,12 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         ucc_library=given.get("REFCOMM_UCC_LIBRARY") or None,
         desk=Path(desk) if desk else None,
     )
+
+
+def supervision(environ: Mapping[str, str] = os.environ) -> tuple[str, bool, str]:
+    """The folder for records, whether to keep them, and the desk; all empty if there is no supervisor."""
+    directory, keep_records, desk = json.loads(bytes.fromhex(environ.get(_SUPERVISOR, "")) or '["", false, ""]')
+    return directory, keep_records, desk
 
 
 def supervised_environment(settings: Settings, desk: Path, directory: Path) -> dict[str, str]:

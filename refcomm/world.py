@@ -12,6 +12,7 @@ from refcomm.config import Settings
 from refcomm.lifecycle import Lifecycle
 from refcomm.process_group import Group
 from refcomm.ranks import name_ranks
+from refcomm.records.desk import noting_cause
 
 if TYPE_CHECKING:
     from refcomm.runtime import Runtime
@@ -59,7 +60,7 @@ class _World:
         self._lifecycle = Lifecycle()
 
     def start(self, settings: Settings, comm: Any, rank: int, world_size: int) -> None:
-        with self._lock:
+        with self._lock, noting_cause(settings.desk):
             if self.runtime is not None:
                 raise ValueError("init_process_group has already been called; call destroy_process_group first")
             if "ucc" in settings.backend:

@@ -17,7 +17,7 @@ from refcomm.batch import keeper
 from refcomm.batch.node import Node, kill, wait_until
 from refcomm.config import Settings, supervised_environment
 from refcomm.monitor.log import say
-from refcomm.records.desk import ASK, FAILED, OVER, Desk
+from refcomm.records.desk import ASK, CAUSE, FAILED, OVER, Desk
 from refcomm.records.folder import CANCELLED, record_files, tagged_runs
 from refcomm.records.processes import descendants
 from refcomm.records.reader import UnreadableRecord, read_file
@@ -43,6 +43,8 @@ class Supervisor:
         self._keepers: subprocess.Popen[bytes] | None = None
         # When ranks that are still there are killed.
         self._deadline = 0.0
+        # The error with which a rank failed to start refcomm.
+        self.cause: str | None = None
 
     @property
     def runs(self) -> list[Path]:
@@ -133,6 +135,7 @@ class Supervisor:
         return self._node.death() or self._desk.get(FAILED)
 
     def _clear_up(self) -> None:
+        self.cause = self._desk.get(CAUSE)
         self._desk.put(OVER)
         if self._keepers:
             self._await_keepers(self._keepers)

@@ -65,6 +65,8 @@ def run(options: argparse.Namespace) -> int:
         say(f"the job ended with status {status}. Its records say:")
         with contextlib.redirect_stdout(sys.stderr):
             cli.main(["analyze", str(runs[-1])])
+    elif status and supervisor.cause:
+        say(f"the job ended with status {status}, after refcomm could not start:\n{supervisor.cause}")
     elif status:
         say(
             f"the job ended with status {status} and left no records, so it failed before all ranks had started "

@@ -46,8 +46,10 @@ def pending_end(view: View, timeout: float, patient: bool = False) -> tuple[str,
         reason, grace = f"a group has failed, and all but {name_ranks(holding)} have finished", FOR_A_CULPRIT
     elif mute.issuperset(holding):
         # A rank that holds the GIL in a long computation is mute too, and healthy.
-        states = [processes.process_state(records[rank].identity) if rank in records else None for rank in holding]
-        if processes.RUNNING in states:
+        states = [records[rank].state.get("process") if rank in records else None for rank in holding]
+        # Without THREAD_MULTIPLE, so is every rank that computes.
+        unthreaded = not all(record.state.get("background", True) for record in records.values())
+        if processes.RUNNING in states or (unthreaded and None in states):
             return None
         reason = f"all other ranks have finished, and there is no answer from {name_ranks(holding)}"
         grace = timeout if patient or None in states else min(timeout, FOR_A_STOPPED_RANK)

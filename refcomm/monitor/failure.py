@@ -10,6 +10,7 @@ from refcomm import errors
 from refcomm.analysis.finding import Finding
 from refcomm.analysis.wording import printable
 from refcomm.ranks import fold, unfold
+from refcomm.records.folder import final_place
 from refcomm.records.model import Json
 
 
@@ -46,7 +47,7 @@ def report(findings: list[Finding], folder: Path | None) -> str:
     """Findings as one message, which ends with where the records are."""
     lines = [finding.message for finding in findings[:3]]
     if folder is not None:
-        here = _working_folder()
+        here, folder = _working_folder(), final_place(folder)
         shown = str(folder.relative_to(here) if folder.is_relative_to(here) else folder)
         lines.append(f"  records: {shown}   (refcomm analyze {shlex.quote(shown)})")
     return printable("\n".join(lines))

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from refcomm.records.folder import record_path
+from refcomm.monitor.neighbours import read_mute
+from refcomm.ranks import fold
 from refcomm.records.model import SILENT, Json, Record, Run
-from refcomm.records.reader import UnreadableRecord, read_file
 
 if TYPE_CHECKING:
     from refcomm.monitor.post import Post
 
 _PATIENCE = 0.3
 _PATIENCE_FOR_EACH_RANK = 0.001
-_FRESH_HEARTBEAT = 0.5
 _FILES_READ = 1024
 
 
@@ -39,6 +38,9 @@ class Survey:
         self._began: float | None = None
         self._asked: dict[int, float] = {}
         self._answers: dict[int, Record] = {}
+        # Ranks that have not answered the survey before, and their files as their neighbours have read them.
+        self._mute = ""
+        self._relayed: list[Record] = []
         # Stalled collectives, by group and number. A rank that has gone on past one is asked what it called there.
         self.wanted: list[tuple[str, int]] = []
 
@@ -49,6 +51,7 @@ class Survey:
     def begin(self, now: float) -> None:
         self._number += 1
         self._began, self._answers = now, {}
+        self._mute, self._relayed = fold(sorted(self._asked)[:_FILES_READ]), []
         for rank in range(self._world_size):
             # Letters would only pile up at a rank that has not answered the last one.
             if rank not in self._asked:
@@ -58,6 +61,7 @@ class Survey:
         self._asked.pop(rank, None)
         if self.is_open and letter["survey"] == self._number:
             self._answers[rank] = Record.from_json(letter["record"])
+            self._relayed += map(Record.from_json, letter["neighbours"])
         elif self.is_open:
             self._ask(rank, now)
 
@@ -67,26 +71,23 @@ class Survey:
         if self._began is None or (len(self._answers) < self._world_size and now - self._began < patience):
             return None
         self._began = None
-        view = view_from(self._answers, self._world_size, self._folder, now)
+        view = view_from(self._answers, self._world_size, self._folder, now, self._relayed)
         view.silence = {rank: now - self._asked.get(rank, now) for rank in view.run.silent}
         return view
 
     def _ask(self, rank: int, now: float) -> None:
         self._asked[rank] = now
-        self._mailbox.send(rank, {"kind": "ask", "survey": self._number, "wanted": self.wanted})
+        self._mailbox.send(rank, {"kind": "ask", "survey": self._number, "wanted": self.wanted, "mute": self._mute})
 
 
-def view_from(answers: dict[int, Record], world_size: int, folder: Path | None, now: float) -> View:
-    """Complete the answers with the files of those that gave none, where the folder is shared."""
-    records = dict(answers)
-    silent = {rank for rank in range(world_size) if rank not in answers}
-    for rank in sorted(silent)[:_FILES_READ] if folder else ():
-        with contextlib.suppress(UnreadableRecord):
-            records[rank] = record = read_file(record_path(folder or Path(), rank))
-            # A file does not say which threads are alive now, so it never proves a cycle.
-            record.state["threads"] = float("inf")
-            if now - record.heartbeat / 1e9 > _FRESH_HEARTBEAT:
-                record.presence = SILENT
-            else:
-                silent.remove(rank)
+def view_from(
+    answers: dict[int, Record], world_size: int, folder: Path | None, now: float, relayed: Iterable[Record] = ()
+) -> View:
+    """Complete the answers with the files of those that gave none, as read here or else by their neighbours."""
+    records = {record.rank: record for record in relayed} | answers
+    mute = [rank for rank in range(world_size) if rank not in answers]
+    for rank in mute[:_FILES_READ]:
+        if folder and (record := read_mute(folder, rank, now)):
+            records[rank] = record
+    silent = {rank for rank in mute if rank not in records or records[rank].presence == SILENT}
     return View(Run(world_size, dict(sorted(records.items())), silent=silent), set(answers))

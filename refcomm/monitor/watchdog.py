@@ -21,12 +21,14 @@ from refcomm.monitor.endings import JUST_CAUGHT, WENT_ON
 from refcomm.monitor.failure import Failure, local_failure
 from refcomm.monitor.investigator import Investigator
 from refcomm.monitor.log import Log, say
+from refcomm.monitor.neighbours import speak_for
 from refcomm.monitor.sites import main_stack
 from refcomm.monitor.survey import view_from
 from refcomm.monitor.termination import abort_job
 from refcomm.monitor.threads import count_user_threads, start_thread
 from refcomm.monitor.tracker import Ticket, Tracker
 from refcomm.ops import MONITORED_BARRIER
+from refcomm.ranks import unfold
 from refcomm.records import layout
 from refcomm.records.desk import ASK, Desk
 from refcomm.records.model import Json, Record
@@ -55,6 +57,7 @@ class Watchdog:
         self._log = log
         self._settings = settings
         self._epoch: int = tracker.identity["epoch"]
+        self._is_remote = tracker.writer.is_remote()
         self._election = Election(mailbox, tracker.identity["world_size"])
         self._investigator = Investigator(mailbox, tracker, settings)
         self._ticking = threading.Lock()
@@ -160,7 +163,6 @@ class Watchdog:
 
     def _keep_status(self) -> None:
         """On a thread of its own, because a user's logger or a shared filesystem may be slow."""
-        remote = self._tracker.writer.is_remote()
         readers = itertools.islice(candidates(self._tracker.identity["world_size"]), _DESK_READERS)
         desk = Desk(self._settings.desk) if self._settings.desk and self._tracker.rank in readers else None
         pause, next_status = 1.0, 1.0
@@ -168,7 +170,7 @@ class Watchdog:
             # A rank that cannot act on the note now leaves it to another.
             if desk and self.now() - self._last_tick < STALL_AGE and desk.take(ASK):
                 self.ask_for_state()
-            if remote:
+            if self._is_remote:
                 self._tracker.writer.flush()
             if self.now() >= next_status and self._left is None:
                 self._log.status()
@@ -209,7 +211,10 @@ class Watchdog:
             self._investigator.look(now)
         elif kind == "ask":
             record = self._own_record(letter["wanted"]).to_json()
-            self._mailbox.send(sender, {"kind": "answer", "survey": letter["survey"], "record": record})
+            folder = self._tracker.folder if letter["mute"] and not self._is_remote else None
+            neighbours = speak_for(set(unfold(letter["mute"])), folder, self._tracker.rank, now) if folder else []
+            answer = {"kind": "answer", "survey": letter["survey"], "record": record, "neighbours": neighbours}
+            self._mailbox.send(sender, answer)
             self._hurry_until = max(self._hurry_until, now + 0.02)
         elif kind == "answer":
             self._investigator.survey.take(sender, letter, now)

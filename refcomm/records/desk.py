@@ -7,11 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 # The supervisor wants the job's state printed; a keeper has seen a rank die; the keepers are to collect.
 ASK, FAILED, OVER = "ask", "failed", "over"
+# Why refcomm could not start, of which no record tells.
+CAUSE = "cause"
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,12 @@ class Desk:
     def put(self, name: str, text: str = "") -> None:
         with contextlib.suppress(OSError):
             draft = self.path / f".{name}-{os.urandom(4).hex()}"
-            draft.write_text(text)
+            draft.write_text(text, "utf-8", "replace")
             draft.rename(self.path / name)
 
     def get(self, name: str) -> str | None:
         try:
-            return (self.path / name).read_text() if name in self.names() else None
+            return (self.path / name).read_text("utf-8") if name in self.names() else None
         except OSError:
             return None
 
@@ -59,3 +62,13 @@ class Desk:
             return os.listdir(self.path)
         except OSError:
             return []
+
+
+@contextlib.contextmanager
+def noting_cause(desk: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if desk and Desk(desk).get(CAUSE) is None:
+            Desk(desk).put(CAUSE, f"{type(error).__name__}: {error}")
+        raise

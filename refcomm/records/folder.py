@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 
+from refcomm.config import supervision
 from refcomm.ranks import name_ranks
 from refcomm.records import layout, processes
 from refcomm.records.model import KILLED, SILENT, Record, Run
@@ -41,6 +42,12 @@ def tagged_runs(folder: Path, tag: str) -> list[Path]:
     """The runs in `folder` that were named with `tag`, oldest first."""
     runs = [child for child in children(folder) if child.name[:-6].endswith(f"-{tag}")]
     return sorted(runs, key=lambda run: run.name.split("-")[-3:-1])
+
+
+def final_place(run: Path) -> Path:
+    """Where a run's records will be after the job, which is not where they are if a supervisor collects them."""
+    desk = supervision()[2]
+    return Path(desk).parent / run.name if desk else run
 
 
 def record_path(folder: Path, rank: int) -> Path:

@@ -77,6 +77,15 @@ def test_a_silent_rank_whose_record_is_on_the_other_host(ranks, tmp_path):
         assert verdict(job, ranks) == [("unresponsive", [odd])]
         live = job.output.partition("Its records say")[0]
         assert "DistTimeoutError: all_reduce #2 on group 0" in live and f"for rank {odd}." in live
+        # Its neighbour, if it has one, reads its file.
+        assert ("last call all_reduce #1" if ranks == 4 else "out of reach") in live
+        assert "(refcomm analyze refcomm-runs/run-" in live
+
+
+@pytest.mark.parametrize(("ranks", "threads"), [(4, "multiple"), (2, "funneled")])
+def test_a_mute_rank_that_nobody_waits_for_is_left_alone(ranks, threads, tmp_path):
+    with start(tmp_path, "works_late", ranks - 1, ranks, REFCOMM_TIMEOUT=4, MPI4PY_RC_THREAD_LEVEL=threads) as job:
+        assert job.wait().status == 0, job.output
 
 
 def test_sigterm_during_a_hang(tmp_path):

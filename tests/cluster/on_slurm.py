@@ -124,7 +124,7 @@ def test_the_wrong_mpi_option(wrong, tmp_path):
     job = Batch(tmp_path, "slurm_srun", PROGRAM, "healthy", -1, SLURM_MPI_TYPE=wrong).ends_as("FAILED")
     assert not ready(job.folder) and "--mpi" in job.log.splitlines()[-1], job.log
     # MPICH aborts under pmix before any Python of ours runs.
-    assert wrong == "pmix" or f"try `srun --mpi={'pmi2' if IS_MPICH else 'pmix'}`" in job.log
+    assert wrong == "pmix" or job.log.endswith(f"try `srun --mpi={'pmi2' if IS_MPICH else 'pmix'}`.\n")
 
 
 def test_an_unchanged_mpi4py_program(tmp_path):

@@ -46,6 +46,12 @@ def holds_the_gil():
         ctypes.PyDLL(None).sleep(3600)
 
 
+def works_late():
+    if IS_ODD:
+        ctypes.PyDLL(None).sleep(12)
+    sys.exit()
+
+
 def killed():
     if IS_ODD:
         time.sleep(3)
