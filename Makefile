@@ -11,7 +11,7 @@ UCC := $(CURDIR)/.venv-ucc
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 
 .PHONY: demo test test-extended test-ucc test-gpu test-torch test-outside test-slurm test-hosts
-.PHONY: lint bench bench-ucc bench-torch campaign clean
+.PHONY: lint bench bench-ucc bench-costs bench-torch campaign clean
 
 demo: $(VENV)/.base
 	$(PY) examples/demo.py
@@ -58,13 +58,19 @@ lint: $(VENV)/.test
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
 
-bench: $(VENV)/.base
-	$(MPIEXEC) -n 2 --bind-to core $(PY) scripts/benchmark.py --memory 1000000
+BENCH = $(MPIEXEC) -n 2 --bind-to core $(PY)
+BENCH_ARGS ?= all --sizes 8,64K,1M,16M,64M --compare --no-gloo
 
-bench-ucc: export REFCOMM_BACKEND = ucc
+bench: $(VENV)/.base
+	$(BENCH) -m refcomm bench $(BENCH_ARGS)
+
 bench-ucc: PY = $(UCC)/bin/python
 bench-ucc: $(UCC)/.test
-	$(MPIEXEC) -n 2 --bind-to core $(PY) scripts/benchmark.py
+	$(BENCH) -m refcomm bench --backend ucc $(BENCH_ARGS)
+
+bench-costs: $(VENV)/.test
+	$(BENCH) scripts/benchmark_costs.py
+	REFCOMM_CHECK=0 $(BENCH) scripts/benchmark_costs.py polled
 
 bench-torch: $(VENV)/.test
 	GLOO_SOCKET_IFNAME=lo $(MPIEXEC) -n 2 $(PY) scripts/benchmark_torch.py

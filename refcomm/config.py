@@ -42,6 +42,10 @@ class Settings:
     # Under `refcomm supervise`: the folder in which it leaves notes.
     desk: Path | None = None
 
+    @property
+    def is_node_local(self) -> bool:
+        return self.desk is not None and self.directory != self.desk.parent
+
 
 def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
     """Parse the environment. A variable that is empty counts as unset."""
@@ -95,6 +99,16 @@ def supervision(environ: Mapping[str, str] = os.environ) -> tuple[str, bool, str
     """The folder for records, whether to keep them, and the desk; all empty if there is no supervisor."""
     directory, keep_records, desk = json.loads(bytes.fromhex(environ.get(_SUPERVISOR, "")) or '["", false, ""]')
     return directory, keep_records, desk
+
+
+def must_agree(settings: Settings) -> dict[str, object]:
+    """The settings that decide which calls a rank makes of the library."""
+    return {
+        "REFCOMM_BACKEND": ",".join(map(":".join, backends_by_device(settings.backend).items())),
+        "REFCOMM_CHECK": int(settings.check),
+        "REFCOMM_TOPOLOGY": settings.topology,
+        "REFCOMM_SEGMENT_SIZE": settings.segment_size or "unset",
+    }
 
 
 def supervised_environment(settings: Settings, desk: Path, directory: Path) -> dict[str, str]:

@@ -18,7 +18,7 @@ from refcomm.backends.communicators import duplicate, share
 from refcomm.backends.fabric import Fabric, weave
 from refcomm.backends.ucc.binding import UccError
 from refcomm.backends.ucc.context import Ucc
-from refcomm.config import Settings, backends_by_device
+from refcomm.config import Settings, backends_by_device, must_agree
 from refcomm.errors import DistBackendError, DistTimeoutError
 from refcomm.monitor.log import say
 from refcomm.progress import keep_for_ever
@@ -47,6 +47,17 @@ class Launch:
 
     def share(self, document: object) -> list[Any]:
         return _drive(share(self.post, document), self.settings, self.identity["rank"])
+
+    def survey_losses(self, problem: str | None) -> list[int]:
+        """Warn once of ranks that cannot write records, and return those that lack THREAD_MULTIPLE."""
+        losses = self.share([problem, self.threaded])
+        unrecorded = [rank for rank, (lack, _) in enumerate(losses) if lack]
+        if unrecorded[:1] == [self.identity["rank"]]:
+            say(
+                f"warning: {name_ranks(unrecorded)} {problem}. The job goes on, but "
+                "`refcomm analyze` will have nothing to read. Set REFCOMM_DIR to a folder with room."
+            )
+        return [rank for rank, (_, threaded) in enumerate(losses) if not threaded]
 
 
 def launch(comm: Any, settings: Settings, rank: int, world_size: int) -> Launch:
@@ -92,13 +103,7 @@ def _meet(parent: MPI.Intracomm, settings: Settings) -> Generator[Request, None,
     post = yield from duplicate(parent)
     rank, host = post.Get_rank(), socket.gethostname()
     backends = backends_by_device(settings.backend)
-    agreed = {
-        "the version of refcomm": __version__,
-        "the backend": ",".join(map(":".join, backends.items())),
-        "REFCOMM_CHECK": int(settings.check),
-        "REFCOMM_TOPOLOGY": settings.topology,
-        "REFCOMM_SEGMENT_SIZE": settings.segment_size or "unset",
-    }
+    agreed = {"the version of refcomm": __version__, **must_agree(settings)}
     processors = os.sched_getaffinity(0)
     own = {"host": host, "agreed": agreed, "cpus": f"{sum(1 << cpu for cpu in processors):x}"}
     if rank == 0:

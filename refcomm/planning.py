@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from refcomm import ops
 from refcomm.backends.base import Backend
 from refcomm.buffers.buffer import HOST, Buffer
-from refcomm.buffers.codecs import codec_for
+from refcomm.buffers.codecs import Codec, codec_for
 from refcomm.buffers.cuda import Gpu
 from refcomm.buffers.dtypes import UINT8, DType
 from refcomm.monitor.tracker import Signature
@@ -28,8 +28,9 @@ if TYPE_CHECKING:
 
 Splits = tuple[tuple[int, ...] | None, tuple[int, ...] | None]
 
-# A segment that stays in the cache wins on one host. On a network, each costs a round of latencies.
-_SEGMENT_BYTES = {True: 1 << 20, False: 16 << 20}
+_MIB = 1 << 20
+# From this size on, the library's blocking call is faster even where it takes time slices from its peers.
+_BULKY_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -51,13 +52,14 @@ class Setting:
 class Plan(Signature):
     """`move` runs when all fingerprints are equal, and `move_anyway`, on MPI, if they differ harmlessly."""
 
-    __slots__ = ("carrier", "checked", "gpu", "mode", "move", "move_anyway", "ride")
+    __slots__ = ("carrier", "checked", "gpu", "is_bulky", "mode", "move", "move_anyway", "ride")
 
     def __init__(self, setting: Setting, op: Op, spec: Json, move: Mover, move_anyway: Mover | None = None) -> None:
         super().__init__({"op": op.name, "backend": "mpi", **spec}, setting.rank, setting.text_limit)
         # The owner of `move`, for arrays on the host.
         self.carrier: Movement | Reduction | None = None
         self.ride: Ride | None = None
+        self.is_bulky = False
         self.mode = BOUNDED if "timeout" in spec else BLOCKED
         self.checked = setting.check or op.always_checked
         self.move_anyway = move_anyway or move
@@ -100,18 +102,31 @@ def plan_collective(
     may_ride = op is ops.ALL_REDUCE and setting.check and chosen.backend is setting.fabric.mpi
     ride = Ride.offer(setting.fabric.ballot, codec, setting.rank, inputs[0].size) if codec and may_ride else None
     spec |= {"rides": True} if ride else {}
-    segment = (setting.segment_size or _SEGMENT_BYTES[setting.one_host]) // codec.wire.itemsize if codec else 0
 
     def carrier(backend: Backend, same_fingerprint: bool) -> Movement | Reduction:
         if codec:
-            return Reduction(backend, codec, segment, setting.rank, root or 0, counts)
+            return Reduction(backend, codec, _segments(setting, backend, codec), setting.rank, root or 0, counts)
         alike = same_fingerprint and "sends" not in spec
         return Movement(backend, chosen.mpi, dtype, setting.rank, root or 0, counts, expects, op.listed, alike)
 
     usual = carrier(chosen.backend, setting.check)
     plan = Plan(setting, op, spec, getattr(ride or usual, op.pattern), getattr(carrier(chosen.mpi, False), op.pattern))
     plan.gpu, plan.carrier, plan.ride = gpu, None if gpu else usual, ride
+    plan.is_bulky = (sum(counts) or sum(buffer.size for buffer in inputs)) * dtype.storage.itemsize >= _BULKY_BYTES
     return plan
+
+
+def _segments(setting: Setting, backend: Backend, codec: Codec) -> tuple[int, int]:
+    """The elements of a segment, where calls do not block and where they do. docs/performance.md gives the reasons."""
+    if setting.segment_size:
+        sizes = setting.segment_size, setting.segment_size
+    elif not setting.one_host:
+        sizes = (min(max(len(setting.ranks) // 2, 1), 16) * _MIB,) * 2
+    elif codec.encode:
+        sizes = _MIB, _MIB
+    else:
+        sizes = 4 * _MIB, (16 if backend.name == "mpi" else 4) * _MIB
+    return sizes[0] // codec.wire.itemsize, sizes[1] // codec.wire.itemsize
 
 
 def plan_barrier(setting: Setting, spec: Json) -> Plan:

@@ -52,7 +52,6 @@ class Group:
         self.lock = runtime.tracker.lock
         self.progress = runtime.progress
         self.watchdog = runtime.watchdog
-        self.may_block = runtime.may_block
         self.ballot = setting.fabric.ballot
         self.post = Post(setting, runtime.tracker, ledger.name)
         self.max_tag = self.post.max_tag
@@ -106,13 +105,20 @@ class Group:
             work = self._enqueue(ticket, plan, inputs, outputs) if async_op or self.busy else None
             self.busy = True
         if work is None:
-            self.run_here(ticket, self.steps(ticket, plan, inputs, outputs, self.may_block), True)
+            self.run_here(ticket, self.steps(ticket, plan, inputs, outputs, self.may_block(plan)), True)
         elif async_op:
             work._advance()
             return work
         else:
             work._wait_as_caller()
         return None
+
+    def may_block(self, plan: Plan) -> bool:
+        """Whether this rank is willing to wait inside the library, where only a watchdog thread could end a stall.
+
+        Some libraries spin there, which on a crowded host starves the very ranks that they wait for.
+        """
+        return self.watchdog.threaded and (plan.is_bulky or not self.progress.crowded)
 
     def cached(self, key: object) -> Any:
         return self._plans.get(key)

@@ -38,7 +38,7 @@ class Progress:
 
     def __init__(self, poke: Callable[[], object], threaded: bool, crowded: bool) -> None:
         self._poke = poke
-        self._crowded = crowded
+        self.crowded = crowded
         # Each group's oldest collective, and every send and receive.
         self.active: dict[Task, None] = {}
         self._waiters: list[None] = []
@@ -56,7 +56,7 @@ class Progress:
         test = request.Test
         if test():
             return True
-        if self._crowded:
+        if self.crowded:
             for _ in _CROWDED_SPINS:
                 os.sched_yield()
                 if test():
@@ -140,7 +140,7 @@ class Progress:
                 moved_at = began
             idle, cost = began - moved_at, time.monotonic() - began
             transferring = idle < 1 and any(task._is_transferring() for task in tasks[:8])
-            if tasks and idle < _ALERT_FOR and not self._crowded:
+            if tasks and idle < _ALERT_FOR and not self.crowded:
                 # A transfer needs several polls for each segment, and the shortest sleep takes longer than most.
                 if transferring:
                     os.sched_yield()

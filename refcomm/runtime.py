@@ -25,7 +25,7 @@ from refcomm.monitor.watchdog import Watchdog
 from refcomm.planning import Plan, Setting
 from refcomm.process_group import Group
 from refcomm.progress import Progress, keep_for_ever
-from refcomm.ranks import fold, name_ranks, unfold
+from refcomm.ranks import fold, unfold
 from refcomm.records.folder import record_path
 from refcomm.records.model import Json
 from refcomm.transfer import Buffers
@@ -42,9 +42,6 @@ class Runtime:
         self.local_rank = launch.hosts[: self.rank].count(launch.hosts[self.rank])
         self.thread = threading.get_ident()
         self.is_forked = False
-        # A blocking call spins in some libraries, which starves the very ranks it waits for on a crowded host.
-        # And without a watchdog thread, nothing could end a stall inside one.
-        self.may_block = launch.threaded and not launch.crowded
         self._nursery = launch.nursery
         self._ucc = launch.ucc
         self._groups_named = 0
@@ -69,16 +66,7 @@ class Runtime:
         self.watchdog.start()
 
     def _warn_of_losses(self, launch: Launch) -> None:
-        """What concerns many ranks is said by the first of them."""
-        losses = launch.share([self.tracker.writer.problem, launch.threaded])
-        unrecorded = [rank for rank, (problem, _) in enumerate(losses) if problem]
-        unthreaded = [rank for rank, (_, threaded) in enumerate(losses) if not threaded]
-        if unrecorded[:1] == [self.rank]:
-            say(
-                f"warning: {name_ranks(unrecorded)} {self.tracker.writer.problem}. The job goes on, but "
-                "`refcomm analyze` will have nothing to read. Set REFCOMM_DIR to a folder with room."
-            )
-        if unthreaded[:1] == [self.rank]:
+        if launch.survey_losses(self.tracker.writer.problem)[:1] == [self.rank]:
             say(
                 "warning: MPI runs without THREAD_MULTIPLE, so async calls advance and ranks answer questions only "
                 "while they are inside refcomm, and only one thread may call it. Checks, timeouts and records all work."

@@ -35,20 +35,21 @@ class Reduction:
 
     backend: Backend
     codec: Codec
-    segment: int
+    # The elements of a segment, by whether the calls block.
+    segments: tuple[int, int]
     rank: int
     root: int = 0
     # For reduce_scatter, each rank's share.
     counts: Sequence[int] = ()
 
-    def is_one_call(self, length: int) -> bool:
+    def is_one_call(self, length: int, blocking: bool) -> bool:
         """Whether a dense input of this length goes to the library whole, and as it is."""
         even = not self.counts or min(self.counts) == max(self.counts)
-        return even and length <= self.segment and self.codec.encode is None
+        return even and length <= self.segments[blocking] and self.codec.encode is None
 
     def all_reduce(self, inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
         data, codec = join(outputs), self.codec
-        for start, values in pieces(self.backend, "all_reduce", blocking, data, self.segment, codec.encode):
+        for start, values in pieces(self.backend, "all_reduce", blocking, data, self.segments[blocking], codec.encode):
             request = self.backend.all_reduce(values, codec.op, blocking)
             if request is not None:
                 yield request
@@ -57,7 +58,7 @@ class Reduction:
 
     def reduce(self, inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
         data, codec = inputs[0], self.codec
-        for start, values in pieces(self.backend, "reduce", blocking, data, self.segment, codec.encode):
+        for start, values in pieces(self.backend, "reduce", blocking, data, self.segments[blocking], codec.encode):
             request = self.backend.reduce(values, codec.op, self.root, blocking)
             if request is not None:
                 yield request
@@ -67,7 +68,7 @@ class Reduction:
     def reduce_scatter(self, inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
         source, counts, codec = join(inputs), self.counts, self.codec
         output: Flat = outputs[0]
-        longest, step = max(counts), max(1, self.segment // len(counts))
+        longest, step = max(counts), max(1, self.segments[blocking] // len(counts))
         even = min(counts) == longest
         if overlap(inputs, outputs):
             output = snapshot(output)

@@ -16,7 +16,7 @@ BY_DEVICE = f"cpu:mpi,cuda:{jobs.BACKEND}"
     ("ranks", "selection", "settings"),
     [
         pytest.param(2, "", {"TEST_PROCESSORS": "plenty"}, id="2"),
-        pytest.param(3, "not huge and not torch", {}, id="3"),
+        pytest.param(3, "not huge and not torch", {"REFCOMM_SEGMENT_SIZE": "1M"}, id="3"),
         pytest.param(4, SMALL, {"TEST_PROCESSORS": "few"}, id="4"),
         pytest.param(1, SMALL, {}, id="1"),
         pytest.param(3, "brief", {"TEST_PROCESSORS": "plenty"}, id="3-blocking"),

@@ -122,11 +122,14 @@ class SharedBallot:
             self.agreed = own >> 2 == self._fingerprint
             self.blocking = own & 2 == 2
         else:
+            total, blocking = 0, 2
             for word in words:
                 if (word ^ own) & 1:
                     return False
-            self.agreed = (sum([word >> 2 for word in words]) - self._size * self._fingerprint) % MODULUS == 0
-            self.blocking = all(word & 2 for word in words)
+                total += word >> 2
+                blocking &= word
+            self.agreed = (total - self._size * self._fingerprint) % MODULUS == 0
+            self.blocking = blocking == 2
         self._open = False
         return True
 
@@ -134,6 +137,7 @@ class SharedBallot:
         rank, size, neighbour = self._rank, self._size, self._rank - 1
         # Words with a balance differ even if all is well, and a crowded rank should not keep the processor.
         glances, body = _GLANCES if blocking and not balance else (), (fingerprint + balance) % MODULUS << 1 | blocking
+        is_pair = size == 2 and not balance
         # For each round: the next one, and its row, word and seat.
         rounds = [(n, self._rows[n & 1], body << 1 | n >> 1, seats[n & 1] if seats else None) for n in (1, 2, 3, 0)]
 
@@ -142,8 +146,10 @@ class SharedBallot:
             if seat is not None:
                 seat[...] = data
             row[rank] = word
+            if is_pair and row[neighbour] == word:
+                return True
             for _ in glances:
-                if row[neighbour] == word and (size == 2 or row.tolist().count(word) == size):
+                if row[neighbour] == word and (is_pair or row.tolist().count(word) == size):
                     return True
             self._row, self._word, self._fingerprint, self._open = row, word, fingerprint, True
             return False

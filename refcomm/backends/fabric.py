@@ -34,10 +34,10 @@ class Fabric:
         return share(self.control, document)
 
     def post_envelope(self, envelope: bytes, peer: int, tag: int) -> Request:
-        return self.control.Isend(envelope, peer, tag)
+        return self.control.Isend((envelope, MPI.BYTE), peer, tag)
 
     def await_envelope(self, room: bytearray, peer: int | None, tag: int) -> MPI.Request:
-        return self.control.Irecv(room, MPI.ANY_SOURCE if peer is None else peer, tag)
+        return self.control.Irecv((room, MPI.BYTE), MPI.ANY_SOURCE if peer is None else peer, tag)
 
     def close(self) -> None:
         for backend in dict.fromkeys([*self.backends.values(), self.mpi]):

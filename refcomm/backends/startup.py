@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from refcomm.errors import DistBackendError
 
 # What each launcher tells the tasks that it starts. SLURM_NTASKS is not among them: a batch script sees it too.
-_LAUNCHERS = (
+LAUNCHERS = (
     ("OMPI_COMM_WORLD_SIZE", "Open MPI's mpirun"),
     ("PMI_SIZE", "a PMI launcher (MPICH's mpiexec, or srun --mpi=pmi2)"),
     ("SLURM_STEP_NUM_TASKS", "srun"),
@@ -36,7 +36,7 @@ def start_mpi() -> None:
 
 def split_world_problem(vendor: str, environ: Mapping[str, str]) -> str | None:
     """For a process that MPI says is alone: what went wrong, if its launcher started several."""
-    for variable, launcher in _LAUNCHERS:
+    for variable, launcher in LAUNCHERS:
         tasks = environ.get(variable, "")
         if not tasks.isdecimal():
             continue

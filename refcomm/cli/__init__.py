@@ -1,4 +1,4 @@
-"""The `refcomm` command. Each module of this package is a subcommand, with `add_arguments` and `run`."""
+"""The `refcomm` command. Each public module of this package is a subcommand, with `add_arguments` and `run`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="refcomm", description="Tools for jobs that run on refcomm.")
     parser.add_argument("--version", action="version", version=f"refcomm {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    modules = {item.name: importlib.import_module(f"{__name__}.{item.name}") for item in pkgutil.iter_modules(__path__)}
+    names = [item.name for item in pkgutil.iter_modules(__path__) if not item.name.startswith("_")]
+    modules = {name: importlib.import_module(f"{__name__}.{name}") for name in names}
     for name, module in modules.items():
         summary = (module.__doc__ or "").partition("\n")[0]
         module.add_arguments(commands.add_parser(name, help=summary, description=module.__doc__))

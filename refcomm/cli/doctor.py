@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import argparse
 
-from refcomm.cli.run import _duration
+from refcomm.cli._arguments import duration
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--timeout",
-        type=_duration,
+        type=duration,
         metavar="SECONDS",
         help="how long each step may take (default: 30, and 1 more for every 20 ranks)",
     )

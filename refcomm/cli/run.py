@@ -12,7 +12,8 @@ import re
 import sys
 from pathlib import Path
 
-from refcomm.config import read_settings, seconds
+from refcomm.cli._arguments import duration
+from refcomm.config import read_settings
 from refcomm.intercept import boot
 
 
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     # Otherwise argparse would take the program's own options for abbreviations of these.
     parser.allow_abbrev = False
     parser.add_argument(
-        "--timeout", type=_duration, metavar="SECONDS", help="end the job when a call has waited this long"
+        "--timeout", type=duration, metavar="SECONDS", help="end the job when a call has waited this long"
     )
     parser.add_argument("--check", action="store_true", help="compare each blocking collective before it runs")
     parser.add_argument("--strict-send", action="store_true", help="make standard sends wait for their receive")
@@ -44,13 +45,6 @@ def run(options: argparse.Namespace) -> int:
     handover = json.dumps({"path": path, "settings": overrides, "strict_send": options.strict_send})
     search = os.pathsep.join([str(Path(boot.__file__).parent), *([path] if path else [])])
     os.execve(sys.executable, command, {**os.environ, "PYTHONPATH": search, "_REFCOMM_RUN": handover})
-
-
-def _duration(text: str) -> float:
-    try:
-        return seconds(float(text))
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"expected a positive number of seconds, got {text!r}") from None
 
 
 def _target(options: argparse.Namespace) -> list[str]:

@@ -17,7 +17,8 @@ from pathlib import Path
 from refcomm import cli
 from refcomm.batch.schedulers import on_each_node
 from refcomm.batch.supervisor import Supervisor
-from refcomm.config import read_settings, seconds
+from refcomm.cli._arguments import duration
+from refcomm.config import read_settings
 from refcomm.monitor.log import say
 
 
@@ -74,10 +75,6 @@ def run(options: argparse.Namespace) -> int:
             "launcher (and srun's --mpi) suits this MPI, with `refcomm doctor` as the program."
         )
     return status
-
-
-def duration(text: str) -> float:
-    return seconds(float(text))
 
 
 def _placement(options: argparse.Namespace) -> tuple[Path | None, list[str]]:

@@ -79,7 +79,8 @@ class Examiner:
             self._write_record(trial, settings)
         first = self._roll_call(lambda: next((one.rank for one in state.ranks if _has_written(one)), None))
         self._enter(steps.RECORDS)
-        if trial and _has_written(self._facts):
+        # Under a supervisor with --local-dir, each node is meant to have a folder of its own.
+        if settings and trial and _has_written(self._facts) and not settings.is_node_local:
             self._facts.sees_first_record = _appears(record_path(trial, first), min(_VISIBLE_AFTER, self._limit / 2))
         if self._roll_call(lambda: may_run_collective(state)):
             assert settings and trial
@@ -148,7 +149,7 @@ class Examiner:
 
     def _run_collective(self, settings: Settings) -> None:
         # The supervisor keeps the time. By then the watchdog's warning has named the rank that is waited for.
-        settings = dataclasses.replace(settings, timeout=NO_TIMEOUT, warn_after=self._limit / 2)
+        settings = dataclasses.replace(settings, timeout=NO_TIMEOUT, warn_after=self._limit / 2, desk=None)
         try:
             current.start(settings, None, -1, -1)
             rank, size = dist.get_rank(), dist.get_world_size()

@@ -10,6 +10,7 @@ from operator import or_
 from typing import TypeVar
 
 from refcomm.analysis.wording import clip
+from refcomm.config import Settings, must_agree
 from refcomm.doctor import facts as steps
 from refcomm.doctor.facts import Examination, Facts
 from refcomm.ranks import name_ranks
@@ -20,7 +21,7 @@ PROBLEM, ADVICE = "problem", "advice"
 _SIDES_SHOWN = 4
 _OUTPUT_LINES = 8
 # init_process_group refuses a difference in these.
-_MUST_AGREE = ("refcomm", "REFCOMM_BACKEND", "REFCOMM_CHECK", "REFCOMM_TOPOLOGY")
+_MUST_AGREE = ("refcomm", *must_agree(Settings()))
 _SAME_ENVIRONMENT = "give all ranks one environment: use `srun --export=ALL`, or Open MPI's `mpirun -x NAME`"
 _TRY_MPI_ALONE = "try MPI without refcomm, as in `mpiexec -n 2 python -m mpi4py.bench ringtest`"
 _FIX_BY_STEP = {

@@ -16,8 +16,8 @@ import mpi4py
 import numpy as np
 
 from refcomm._version import __version__
-from refcomm.backends.startup import _LAUNCHERS
-from refcomm.config import Settings, backends_by_device, read_settings
+from refcomm.backends.startup import LAUNCHERS
+from refcomm.config import Settings, must_agree, read_settings
 from refcomm.doctor.facts import Facts
 
 _RANK_VARIABLES = {
@@ -44,14 +44,14 @@ def first_facts(environ: Mapping[str, str] = os.environ) -> Facts:
         if environ.get(name):
             facts.batch_job = f"{scheduler} job {environ[name]}"
     if variable := _size_variable(environ):
-        facts.launcher, facts.tasks = dict(_LAUNCHERS)[variable], int(environ[variable])
+        facts.launcher, facts.tasks = dict(LAUNCHERS)[variable], int(environ[variable])
         rank = environ.get(_RANK_VARIABLES.get(variable, ""), "")
         facts.rank = int(rank) if rank.isdecimal() else 0
     return facts
 
 
 def _size_variable(environ: Mapping[str, str]) -> str | None:
-    return next((name for name, _ in _LAUNCHERS if environ.get(name, "").isdecimal()), None)
+    return next((name for name, _ in LAUNCHERS if environ.get(name, "").isdecimal()), None)
 
 
 def launcher_pid() -> int:
@@ -76,15 +76,12 @@ def note_settings(facts: Facts, environ: Mapping[str, str] = os.environ) -> Sett
         facts.bad_setting = str(error)
         return None
     facts.unknown_variables = sorted(name for name in given if not _is_read(name))
-    values = dataclasses.asdict(settings) | {
-        "backend": ",".join(map(":".join, backends_by_device(settings.backend).items())),
-        "check": int(settings.check),
-    }
+    values = dataclasses.asdict(settings)
     facts.settings = {
         variable: "unset" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
         for name, value in values.items()
         if _is_read(variable := f"REFCOMM_{name.upper()}")
-    }
+    } | {variable: str(value) for variable, value in must_agree(settings).items()}
     facts.folder = str(settings.directory)
     return settings
 

@@ -28,7 +28,6 @@ from refcomm.monitor.sites import is_own
 from refcomm.monitor.termination import abort_job
 from refcomm.monitor.tracker import Tracker
 from refcomm.monitor.watchdog import Watchdog
-from refcomm.ranks import name_ranks
 from refcomm.records.folder import record_path
 from refcomm.records.layout import BLOCKED
 from refcomm.records.model import Json
@@ -64,12 +63,7 @@ class Session:
 
     def _choose_post(self, launch: Launch) -> Dropbox | None:
         """Without THREAD_MULTIPLE on every rank, the watchdogs may not use MPI."""
-        problem = self.tracker.writer.problem
-        states = launch.share([problem, launch.threaded])
-        unrecorded = [rank for rank, (lack, _) in enumerate(states) if lack]
-        if unrecorded[:1] == [self.rank]:
-            say(f"warning: {name_ranks(unrecorded)} {problem}. Set REFCOMM_DIR to a folder with room.")
-        if all(threaded for _, threaded in states):
+        if not launch.survey_losses(self.tracker.writer.problem):
             return None
         dropbox = Dropbox(self._folder, self.rank)
         launch.share(None)

@@ -27,7 +27,7 @@ _VERDICTS_KEPT = 4
 _RECENT_CALLS = 4
 _MANY_OPEN_CALLS = 128
 _BLOCKING = (layout.BLOCKED, layout.BOUNDED)
-_write_entry = layout.NEW_ENTRY.pack_into
+_write_entry, _write_peer = layout.NEW_ENTRY.pack_into, struct.Struct("<i").pack_into
 
 
 class Signature:
@@ -158,11 +158,15 @@ class Tracker:
 
     def count_received(self, ticket: Ticket, peer: int, tag: int, pairing: int) -> None:
         """Note which message a receive has matched."""
-        with self.lock:
-            struct.pack_into("i", ticket.words, 8 * ticket.base + layout.PEER_BYTE, peer)
-            ticket.words[ticket.base + layout.PAIRING_WORD] = pairing
-            self.start(ticket)
+        # `with` takes twice as long, and a reply is waiting for this.
+        self.lock.acquire()
+        try:
+            words, base = ticket.words, ticket.base
+            _write_peer(words, 8 * base + layout.PEER_BYTE, peer)
+            words[base + layout.PAIRING_WORD], words[base + STARTED_WORD] = pairing, monotonic_ns()
             self.count(ticket.ledger, peer, tag, layout.RECEIVED_WORD)
+        finally:
+            self.lock.release()
 
     def watch(self, ticket: Ticket, mode: int, restart: bool = False) -> None:
         """Note how the program now waits for a call, if it is still open."""

@@ -20,6 +20,8 @@ SILENT_AFTER = 2.0
 CANCELLED = "cancelled"
 # Longer than the gap between two flushes to a shared filesystem.
 _REMOTE_SILENT_AFTER = 6.0
+# How fast two hosts' clocks may part, since they agreed on the epoch, if nothing steers them.
+_MAX_DRIFT = 1e-4
 _REMOTE_FLUSH_WAIT = 2.5
 _MAX_CLOCK_SKEW = 3600.0
 
@@ -147,7 +149,8 @@ def _judge_presence(run: Run, paths: dict[int, Path], cancelled: bool) -> None:
     )
     newest = max(record.heartbeat for record in run.records.values())
     terminated = sum(record.ending.get("how") == "terminated" for record in records)
-    limit = SILENT_AFTER if len({record.identity.get("host") for record in records}) == 1 else _REMOTE_SILENT_AFTER
+    one_host = len({record.identity.get("host") for record in run.records.values()}) == 1
+    limit = SILENT_AFTER if one_host else _REMOTE_SILENT_AFTER + _MAX_DRIFT * newest / 1e9
     for record in records:
         how = record.ending.get("how")
         if how == "crashed" or (not run.over and states[record.rank] == processes.GONE):

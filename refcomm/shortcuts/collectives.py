@@ -36,7 +36,8 @@ def build(
     else:
         splits = (None, None) if op is ops.ALL_TO_ALL_SINGLE else None
         plan = group.plan(op, inputs, outputs, label, reduce_op, root, splits)
-    direct = moves.bind(op, plan, send, recv, group.may_block and plan.checked, group.scratch)
+    ballot, willing = group.ballot, group.may_block(plan)
+    direct = moves.bind(op, plan, send, recv, willing and plan.checked, group.scratch)
     if direct is None:
         return None
 
@@ -48,7 +49,6 @@ def build(
     constant = layout.ENTRY_CONSTANTS.pack(
         plan.balance, plan.fingerprint, *texts, -1, -1, ledger.pg_id, COLLECTIVE, BLOCKED
     )
-    ballot, willing = group.ballot, group.may_block
     seats = plan.ride.seats(send.shape) if plan.ride else ()
     vote = ballot.voter(plan.fingerprint, plan.balance, willing, seats) if plan.checked else None
     thread, oldest_text, spin = get_ident(), min(texts), group.progress.spin

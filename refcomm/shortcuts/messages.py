@@ -57,7 +57,7 @@ def _send(group: Group, plan: MessagePlan, site: Site, count: int, itemsize: int
         finally:
             release()
         try:
-            done = all(map(spin, requests))
+            done = spin(requests[0]) and (not data_tag or spin(envelope))
         except BaseException as raised:
             group.give_up(ticket, raised, (data, requests), False)
         if not done:

@@ -54,7 +54,7 @@ def _moving(pattern: str, carrier: Movement, model: Array, blocking: bool) -> Di
 
 
 def _reducing(pattern: str, carrier: Reduction, ride: Ride | None, model: Array, blocking: bool) -> Direct | None:
-    if not (ride or carrier.is_one_call(model.size)):
+    if not (ride or carrier.is_one_call(model.size, blocking)):
         return None
     codec = carrier.codec
     if ride:

@@ -22,6 +22,8 @@ from refcomm.ranks import fold, unfold
         ("BACKEND", "nccl"),
         ("BACKEND", "cpu:mpi,cpu:ucc"),
         ("TOPOLOGY", "ring"),
+        ("SEGMENT_SIZE", "12"),
+        ("SEGMENT_SIZE", "large"),
     ],
 )
 def test_a_bad_setting_is_named(name, value):
