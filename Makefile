@@ -7,6 +7,9 @@ MPIEXEC = PYTHON=$(PY) timeout 600 scripts/mpiexec
 # The fault tests mostly sleep, so several run at once. The SPMD launches keep the processors busy.
 SIDE_BY_SIDE := -n 4 --ignore tests/test_spmd.py
 
+# The tests start Python thousands of times, and compiling refcomm each time would take minutes.
+unexport PYTHONDONTWRITEBYTECODE
+
 UCC := $(CURDIR)/.venv-ucc
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 

@@ -226,14 +226,19 @@ def late_in_a_subgroup():
 
 
 def both_receive():
-    if RANK < 2:
+    """Only in the last turn, when the line has its shortcut."""
+    for turn in range(4 if RANK < 2 else 0):
+        if turn < 3:
+            dist.send(np.ones(1), 1 - RANK)
         dist.recv(np.ones(1), 1 - RANK)  # at: receive
     dist.barrier()
 
 
 def all_send():
-    dist.send(np.ones(100_000), (RANK + 1) % SIZE)  # at: send
-    dist.recv(np.ones(100_000), (RANK - 1) % SIZE)
+    for turn in range(4):
+        early = dist.irecv(np.ones(100_000), (RANK - 1) % SIZE) if turn < 3 else None
+        dist.send(np.ones(100_000), (RANK + 1) % SIZE)  # at: send
+        early.wait()
 
 
 def groups_in_other_orders():
