@@ -105,7 +105,7 @@ def plan_collective(
 
     def carrier(backend: Backend, same_fingerprint: bool) -> Movement | Reduction:
         if codec:
-            return Reduction(backend, codec, _segments(setting, backend, codec), setting.rank, root or 0, counts)
+            return Reduction(backend, codec, _segments(setting, op, backend, codec), setting.rank, root or 0, counts)
         alike = same_fingerprint and "sends" not in spec
         return Movement(backend, chosen.mpi, dtype, setting.rank, root or 0, counts, expects, op.listed, alike)
 
@@ -116,13 +116,13 @@ def plan_collective(
     return plan
 
 
-def _segments(setting: Setting, backend: Backend, codec: Codec) -> tuple[int, int]:
+def _segments(setting: Setting, op: Op, backend: Backend, codec: Codec) -> tuple[int, int]:
     """The elements of a segment, where calls do not block and where they do. docs/performance.md gives the reasons."""
     if setting.segment_size:
         sizes = setting.segment_size, setting.segment_size
     elif not setting.one_host:
         sizes = (min(max(len(setting.ranks) // 2, 1), 16) * _MIB,) * 2
-    elif codec.encode:
+    elif codec.encode or ops.names_a_list(op.reads):
         sizes = _MIB, _MIB
     else:
         sizes = 4 * _MIB, (16 if backend.name == "mpi" else 4) * _MIB
