@@ -34,8 +34,9 @@ def line(row: Json, rivals: Sequence[str]) -> str:
     )
     for name in rivals:
         if rival := row["compare"].get(name):
-            spread = "{:.2f}-{:.2f}".format(*rival["quartiles"])
-            text += f" {rival['time_us']:10.2f} {rival['ratio']:6.2f} {spread:>11}"
+            places = 3 if rival["ratio"] < 0.1 else 2
+            spread = "-".join(f"{value:.{places}f}" for value in rival["quartiles"])
+            text += f" {rival['time_us']:10.2f} {rival['ratio']:6.{places}f} {spread:>11}"
         else:
             text += f" {'n/a':>10} {'n/a':>6} {'n/a':>11}"
     return text
