@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from threading import get_ident
 from time import monotonic_ns
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from refcomm.analysis import agreement
 from refcomm.analysis.stalls import STALL_AGE
@@ -99,19 +99,24 @@ class Group:
             self._admit(plan)
         if self.busy and not async_op:
             refuse_reentry(self)
-        with self.lock:
-            ticket = self.tracker.prepare(self.ledger, plan, _getframe(1))
-            self.tracker.enter(ticket, UNWATCHED if async_op else plan.mode, COLLECTIVE, -1, -1, plan.balance)
-            work = self._enqueue(ticket, plan, inputs, outputs) if async_op or self.busy else None
-            self.busy = True
-        if work is None:
-            self.run_here(ticket, self.steps(ticket, plan, inputs, outputs, self.may_block(plan)), True)
-        elif async_op:
-            work._advance()
-            return work
-        else:
-            work._wait_as_caller()
-        return None
+        ticket = None
+        try:
+            with self.lock:
+                ticket = self.tracker.prepare(self.ledger, plan, _getframe(1))
+                self.tracker.enter(ticket, UNWATCHED if async_op else plan.mode, COLLECTIVE, -1, -1, plan.balance)
+                work = self._enqueue(ticket, plan, inputs, outputs) if async_op or self.busy else None
+                self.busy = True
+            if work is None:
+                self.run_here(ticket, self.steps(ticket, plan, inputs, outputs, self.may_block(plan)), True)
+            elif async_op:
+                work._advance()
+                return work
+            else:
+                work._wait_as_caller()
+            return None
+        except BaseException as raised:
+            self.give_up(ticket, raised, (inputs, outputs), True)
+            raise
 
     def may_block(self, plan: Plan) -> bool:
         """Whether this rank is willing to wait inside the library, where only a watchdog thread could end a stall.
@@ -197,18 +202,21 @@ class Group:
         """`peer` is a group rank. The members of a batch after the first are not `numbered` again."""
         if self.ledger.failure is not None or not self.watchdog.threaded:
             self._admit(plan)
-        ledger, target = self.ledger, self.ranks[peer]
-        with self.lock:
-            ledger.messages += numbered
-            pairing = self.tracker.count_sent(ledger, target, tag)
-            mode = UNWATCHED if async_op else BLOCKED
-            ticket = self.tracker.prepare(ledger, plan, _getframe(1))
-            self.tracker.enter(ticket, mode, SEND, target, tag, pairing)
-            steps = self._posted(self.post.send, ticket, plan, data, peer, tag, pairing)
-        if async_op:
-            return self._adopt(ticket, steps, (), [])
-        self.run_here(ticket, steps, False)
-        return None
+        ledger, target, ticket, steps = self.ledger, self.ranks[peer], None, None
+        try:
+            with self.lock:
+                ledger.messages += numbered
+                pairing = self.tracker.count_sent(ledger, target, tag)
+                ticket = self.tracker.prepare(ledger, plan, _getframe(1))
+                self.tracker.enter(ticket, UNWATCHED if async_op else BLOCKED, SEND, target, tag, pairing)
+                steps = self.post.send(ticket, plan, data, peer, tag, pairing)
+            if async_op:
+                return self._adopt(ticket, steps, (), [])
+            self.run_here(ticket, steps, False)
+            return None
+        except BaseException as raised:
+            self.give_up(ticket, raised, (steps, data), False)
+            raise
 
     def receive(
         self, plan: MessagePlan, target: Callable[[int], Buffer], outputs: Buffers, peer: int | None, tag: int,
@@ -218,24 +226,20 @@ class Group:
         if self.ledger.failure is not None or not self.watchdog.threaded:
             self._admit(plan)
         source: list[int] = []
-        with self.lock:
-            self.ledger.messages += numbered
-            mode, sender = (UNWATCHED if async_op else BLOCKED, ANY_SOURCE if peer is None else self.ranks[peer])
-            ticket = self.tracker.prepare(self.ledger, plan, _getframe(1))
-            self.tracker.enter(ticket, mode, RECV, sender, tag, 0)
-            steps = self._posted(self.post.receive, ticket, plan, target, outputs, peer, tag, source)
-        if async_op:
-            return self._adopt(ticket, steps, outputs, source)
-        self.run_here(ticket, steps, False)
-        return source[0]
-
-    @staticmethod
-    def _posted(post: Callable[..., Steps], *arguments: object) -> Steps:
-        """An error in posting takes the same path as an error in a later step."""
+        sender, ticket, steps = ANY_SOURCE if peer is None else self.ranks[peer], None, None
         try:
-            return post(*arguments)
-        except Exception as error:
-            return _raising(error)
+            with self.lock:
+                self.ledger.messages += numbered
+                ticket = self.tracker.prepare(self.ledger, plan, _getframe(1))
+                self.tracker.enter(ticket, UNWATCHED if async_op else BLOCKED, RECV, sender, tag, 0)
+                steps = self.post.receive(ticket, plan, target, outputs, peer, tag, source)
+            if async_op:
+                return self._adopt(ticket, steps, outputs, source)
+            self.run_here(ticket, steps, False)
+            return source[0]
+        except BaseException as raised:
+            self.give_up(ticket, raised, (steps, outputs), False)
+            raise
 
     def _adopt(self, ticket: Ticket, steps: Steps, outputs: Buffers, source: list[int]) -> Work:
         work = Work(self, ticket, steps, outputs, False)
@@ -259,6 +263,7 @@ class Group:
                 return
         except BaseException as raised:
             self.give_up(ticket, raised, (steps, request), is_collective)
+            raise
         work = Work(self, ticket, steps, (), is_collective)
         # The wait began with the call, so the record must not start it afresh.
         work._request, work._watched, work._resumes_until = request, True, math.inf
@@ -271,7 +276,10 @@ class Group:
             self.progress.add(work)
         work._wait_as_caller()
 
-    def give_up(self, ticket: Ticket, raised: BaseException, buffers: object, is_collective: bool) -> NoReturn:
+    def give_up(self, ticket: Ticket | None, raised: BaseException, buffers: object, is_collective: bool) -> None:
+        """End a call that has raised. A signal handler can raise at any step, even with nothing left to end."""
+        if not ticket or not self.tracker.is_open(ticket) or any(work._ticket is ticket for work in self.pending()):
+            return
         error = self.fail(ticket, raised, buffers)
         with self.lock:
             self.retire(ticket, is_collective, True)
@@ -279,7 +287,6 @@ class Group:
         # An interrupt or a lack of memory stays what it is, on the rank where it happened.
         if isinstance(raised, _Abandoned) or is_from_library(raised):
             raise error from error.__cause__
-        raise raised
 
     def retire(self, ticket: Ticket, is_collective: bool, failed: bool, work: Work | None = None) -> None:
         """End a call, and start the collective that was waiting for its turn. Needs the lock."""
@@ -380,8 +387,3 @@ FORKED = "refcomm cannot be used in a forked child process, which shares its par
 
 class _Abandoned(Exception):
     """The peers gave up on a call before this rank came to it."""
-
-
-def _raising(error: Exception) -> Steps:
-    yield from ()
-    raise error

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from refcomm.backends.base import Backend, Courier, Request, Steps
 from refcomm.backends.staging import DeviceBackend, Pieces
-from refcomm.buffers.buffer import Buffer, Flat, join, overlap, snapshot
+from refcomm.buffers.buffer import HOST, Buffer, Flat, join, overlap, snapshot
 from refcomm.buffers.codecs import Codec, Convert
 from refcomm.buffers.dtypes import Array, DType
 
@@ -202,7 +202,7 @@ class Movement:
         for (_, at, _), (_, packed, count) in zip(recvs, _shares(small[1]), strict=True):
             target.copy_in(at, recv[packed : packed + count])
         sends, recvs = ([share for share in side if share[2] > limit] for side in (sends, recvs))
-        yield from exchange(self.mpi, source, target, sends, recvs, COLLECTIVE_TAG, blocking)
+        yield from self._by_pairs(source, target, sends, recvs, blocking)
 
     def _whole(
         self, inputs: Buffers, outputs: Buffers, call: Callable[..., Request | None], detail: object, blocking: bool
@@ -223,7 +223,27 @@ class Movement:
         self, inputs: Buffers, outputs: Buffers, sends: list[Share], recvs: list[Share], blocking: bool
     ) -> Steps:
         source = _apart(inputs, outputs) if inputs else outputs[0]
-        return exchange(self.mpi, source, join(outputs) if outputs else source, sends, recvs, COLLECTIVE_TAG, blocking)
+        return self._by_pairs(source, join(outputs) if outputs else source, sends, recvs, blocking)
+
+    def _by_pairs(self, source: Flat, target: Flat, sends: list[Share], recvs: list[Share], blocking: bool) -> Steps:
+        """Move each share by itself, a chunk at a time. This has no limit of size, and copies no dense array."""
+        step = chunk_length(source.dtype)
+        for start in range(0, max([share[2] for share in (*sends, *recvs)], default=0), step):
+            spans = {(at + start, at + min(count, start + step)) for _, at, count in sends if count > start}
+            parts = {span[0]: source.read(*span) for span in spans}
+            outgoing = {peer: parts[at + start] for peer, at, count in sends if count > start}
+            due = {peer: (at + start, at + min(count, start + step)) for peer, at, count in recvs if count > start}
+            # MPICH takes twice as long as NumPy to copy a rank's own share.
+            own = outgoing.pop(self.rank, None) if source.space is HOST else None
+            incoming = {peer: target.target(*span) for peer, span in due.items() if own is None or peer != self.rank}
+            transfers = list(outgoing.items()), list(incoming.items())
+            request = self.mpi.exchange(*transfers, COLLECTIVE_TAG, blocking and own is None)
+            if own is not None:
+                target.copy_in(due[self.rank][0], own)
+            if request is not None:
+                yield request
+            for peer, values in incoming.items():
+                target.commit(due[peer][0], values)
 
 
 def chunk_length(dtype: DType) -> int:
@@ -242,24 +262,6 @@ def pieces(
 def rooms(data: Flat, step: int) -> Pieces:
     """Each stretch of `step` elements with its offset, ready to be received into and committed."""
     return ((start, data.target(start, min(start + step, data.size))) for start in range(0, data.size, step))
-
-
-def exchange(
-    mpi: Courier, source: Flat, target: Flat, sends: list[Share], recvs: list[Share], tag: int, blocking: bool
-) -> Steps:
-    """Move each share by itself, a chunk at a time. This has no limit of size, and copies no dense array."""
-    step = chunk_length(source.dtype)
-    for start in range(0, max([share[2] for share in (*sends, *recvs)], default=0), step):
-        spans = {(at + start, at + min(count, start + step)) for _, at, count in sends if count > start}
-        parts = {span[0]: source.read(*span) for span in spans}
-        outgoing = [(peer, parts[at + start]) for peer, at, count in sends if count > start]
-        due = [(peer, at + start, at + min(count, start + step)) for peer, at, count in recvs if count > start]
-        incoming = [(peer, target.target(begin, end)) for peer, begin, end in due]
-        request = mpi.exchange(outgoing, incoming, tag, blocking)
-        if request is not None:
-            yield request
-        for (_, begin, _), (_, values) in zip(due, incoming, strict=True):
-            target.commit(begin, values)
 
 
 def _shares(counts: Sequence[int]) -> list[Share]:

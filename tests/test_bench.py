@@ -74,6 +74,7 @@ def test_shares_in_the_wrong_order_are_wrong():
         ("-f 1", "from 2 up"),
         ("--sizes 8 -b 8", "either --sizes"),
         ("-d int8 -o avg", "a float type"),
+        ("-g 1", "not offered"),
         ("allsum", "one of all_reduce"),
         ("--plot out.txt", "ends in one of .png"),
     ],

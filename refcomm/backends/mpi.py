@@ -119,8 +119,10 @@ class MpiBackend:
         return (self.comm.Reduce if blocking else self.comm.Ireduce)(send, recv, _OPS[op], root)
 
     def reduce_scatter(self, send: Array, recv: Array, op: str, blocking: bool) -> Request | None:
-        comm = self.comm
-        return (comm.Reduce_scatter_block if blocking else comm.Ireduce_scatter_block)(send, recv, _OPS[op])
+        # The two may be different C types of one size, such as long and long long, which mpi4py would refuse.
+        comm, kind = self.comm, MPI.Datatype.fromcode(send.dtype.char)
+        call = comm.Reduce_scatter_block if blocking else comm.Ireduce_scatter_block
+        return call((send, kind), (recv, kind), _OPS[op])
 
     def all_gather(self, send: Array, recv: Array, counts: Counts | None, blocking: bool) -> Request | None:
         comm = self.comm
@@ -150,13 +152,8 @@ class MpiBackend:
         return self.comm.Irecv(_octets(array), peer, tag)
 
     def exchange(self, sends: Transfers, recvs: Transfers, tag: int, blocking: bool) -> Request | None:
-        """NumPy copies this rank's own share, which takes MPICH twice as long."""
-        source, target = dict(sends).get(self.rank), dict(recvs).get(self.rank)
-        own = self.rank if type(source) is np.ndarray and type(target) is np.ndarray else None
-        requests = [self.send(array, peer, tag) for peer, array in sends if peer != own]
-        requests += [self.receive(array, peer, tag) for peer, array in recvs if peer != own]
-        if own is not None:
-            target.ravel()[...] = source.ravel()  # type: ignore[union-attr]
+        requests = [self.send(array, peer, tag) for peer, array in sends]
+        requests += [self.receive(array, peer, tag) for peer, array in recvs]
         if blocking:
             MPI.Request.Waitall(requests)
             return None

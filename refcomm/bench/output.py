@@ -14,7 +14,7 @@ _PLOT_COLUMNS = 4
 
 def title(job: Json) -> str:
     place = f"{job['ranks']} rank{'s' * (job['ranks'] > 1)} on {job['hosts']} host{'s' * (job['hosts'] > 1)}"
-    mode = ", async" if job["async"] else ""
+    mode = ", async" * job["async"] + ", more ranks than cores" * job["oversubscribed"]
     return f"{place}, {job['mpi']}, backend {job['backend']}, check {'on' if job['check'] else 'off'}{mode}"
 
 

@@ -53,6 +53,7 @@ def job(rivals: Sequence[str]) -> Iterator[Json]:
         "check": runtime.settings.check,
         "ranks": len(runtime.hosts),
         "hosts": len(set(runtime.hosts)),
+        "oversubscribed": MPI.COMM_WORLD.allreduce(runtime.progress.crowded, MPI.LOR),
         "compared": rivals,
     }
     if "gloo" in rivals:

@@ -30,6 +30,7 @@ _REDUCE_OPS = {op.name.lower(): op for op in UFUNCS}
 _SPELLINGS = {
     **{"half": "float16", "float": "float32", "double": "float64", "prod": "product"},
     **{"alltoall": "all_to_all_single", "sendrecv": "ping_pong", "pingpong": "ping_pong"},
+    **{"allreduce": "all_reduce", "allgather": "all_gather_single", "reducescatter": "reduce_scatter_single"},
     **{"all_gather_into_tensor": "all_gather_single", "reduce_scatter_tensor": "reduce_scatter_single"},
 }
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
@@ -55,6 +56,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-gloo", action="store_true", help="compare with mpi4py only")
     add("--json", type=Path, metavar="FILE", help="write the results")
     add("--plot", type=Path, metavar="FILE", help="draw them as .png, .svg or .pdf, which needs matplotlib")
+    # Or their values would be taken for collectives.
+    add(*(f"-{letter}" for letter in "acgimptzG"), type=_not_offered, dest="lacking", help=argparse.SUPPRESS)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -168,6 +171,10 @@ def _size(text: str) -> int:
     if size > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise argparse.ArgumentTypeError(f"expected a size within this host's {memory >> 30} GiB, got {text!r}")
     return size
+
+
+def _not_offered(text: str) -> None:
+    raise argparse.ArgumentTypeError("not offered; arrays are on the host, and values are always checked")
 
 
 def _at_least(least: int) -> Callable[[str], int]:

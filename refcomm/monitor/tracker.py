@@ -158,15 +158,14 @@ class Tracker:
 
     def count_received(self, ticket: Ticket, peer: int, tag: int, pairing: int) -> None:
         """Note which message a receive has matched."""
-        # `with` takes twice as long, and a reply is waiting for this.
-        self.lock.acquire()
-        try:
+        with self.lock:
             words, base = ticket.words, ticket.base
             _write_peer(words, 8 * base + layout.PEER_BYTE, peer)
             words[base + layout.PAIRING_WORD], words[base + STARTED_WORD] = pairing, monotonic_ns()
             self.count(ticket.ledger, peer, tag, layout.RECEIVED_WORD)
-        finally:
-            self.lock.release()
+
+    def is_open(self, ticket: Ticket) -> bool:
+        return self.open.get(getattr(ticket, "base", -1)) is ticket or ticket in self._spilled
 
     def watch(self, ticket: Ticket, mode: int, restart: bool = False) -> None:
         """Note how the program now waits for a call, if it is still open."""
@@ -177,7 +176,7 @@ class Tracker:
                 ticket.base, ticket.words = self._find_room(), self._words
                 self.open[ticket.base] = ticket
                 self._words[ticket.base : ticket.base + ENTRY_WORDS] = row
-            if self.open.get(ticket.base) is ticket or ticket in self._spilled:
+            if self.is_open(ticket):
                 ticket.words.cast("B")[8 * ticket.base + layout.MODE_BYTE] = mode
                 if restart:
                     ticket.words[ticket.base + layout.WAITED_WORD] = monotonic_ns()
@@ -200,7 +199,7 @@ class Tracker:
             modes = self.writer.octets[layout.MODE_BYTE :: 8]
             # A copy, because under `refcomm run` calls begin and end without the lock.
             watched = [ticket for base, ticket in self.open.copy().items() if modes[base]]
-            first = [t for t in self._first_collectives if t in self._spilled or self.open.get(t.base) is t]
+            first = list(filter(self.is_open, self._first_collectives))
             blocking = [ticket for ticket in watched if modes[ticket.base] in _BLOCKING]
             return self._renewed(list(dict.fromkeys([*first, *blocking, *watched[:_MANY_OPEN_CALLS]])))
 

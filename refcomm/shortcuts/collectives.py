@@ -56,57 +56,55 @@ def build(
     words, open_calls, end, counter = writer.words, tracker.open, tracker.end, ledger.row + layout.SENT_WORD
 
     def shortcut(send: Any, recv: Any) -> bool:
-        acquire()
-        try:
-            base = tracker.cursor
-            if group.busy or ledger.failure or base in open_calls or get_ident() != thread:
-                return False
-            if oldest_text < writer.text_floor:
-                group.shortcuts.clear()
-                return False
-            # As Tracker.enter.
-            tracker.cursor = base + ENTRY_WORDS if base + ENTRY_WORDS < end else tracker.first
-            tracker.calls = serial = tracker.calls + 1
-            ledger.operations = op_id = ledger.operations + 1
-            ledger.collectives = seq = ledger.collectives + 1
-            write_entry(words, 8 * base, serial, now := monotonic_ns(), seq, ledger.messages, op_id, constant, serial)
-            words[counter], ticket.words, ticket.base = seq, words, base
-            open_calls[base] = ticket
-            group.busy = True
-        finally:
-            release()
         request = None
         try:
-            quick = vote is None or vote(send)
-            if not quick and spin(ballot) and ballot.agreed and ballot.blocking == willing:
-                quick, now = True, monotonic_ns()
-            if quick:
-                if now > watchdog.fresh_until:
-                    group.catch_up()
-                ticket.words[ticket.base + STARTED_WORD] = now
-                request = direct(send, recv)
-                if request is not None and spin(request):
-                    request = None
+            # Faster than `with`. A signal handler may raise as any call returns, so `acquire` is inside the `try`.
+            try:
+                acquire()
+                base, now = tracker.cursor, monotonic_ns()
+                if group.busy or ledger.failure or base in open_calls or get_ident() != thread:
+                    return False
+                if oldest_text < writer.text_floor:
+                    group.shortcuts.clear()
+                    return False
+                # As Tracker.enter.
+                tracker.cursor = base + ENTRY_WORDS if base + ENTRY_WORDS < end else tracker.first
+                tracker.calls = serial = tracker.calls + 1
+                ledger.operations = op_id = ledger.operations + 1
+                ledger.collectives = seq = ledger.collectives + 1
+                ticket.words, ticket.base, group.busy = words, base, True
+                open_calls[base] = ticket
+                write_entry(words, 8 * base, serial, now, seq, ledger.messages, op_id, constant, serial)
+                words[counter] = seq
+            finally:
+                release()
+            if vote is not None and not vote(send):
+                if not (spin(ballot) and ballot.agreed and ballot.blocking == willing):
+                    steps = group.steps(ticket, plan, *_adopted(op, is_root, send, recv), willing, voted=True)
+                    group.run_here(ticket, steps, True)
+                    return True
+                now = monotonic_ns()
+            if now > watchdog.fresh_until:
+                group.catch_up()
+            ticket.words[ticket.base + STARTED_WORD] = now
+            request = direct(send, recv)
+            if request is not None and not spin(request):
+                group.run_here(ticket, awaiting([request], send, recv, direct), True)
+                return True
+            try:
+                acquire()
+                if group.queue or ticket.words is not words:
+                    group.retire(ticket, True, False)
+                else:
+                    words[ticket.base + ENDED_WORD] = monotonic_ns()
+                    del open_calls[ticket.base]
+                    group.busy = False
+            finally:
+                release()
+            return True
         except BaseException as raised:
             group.give_up(ticket, raised, (send, recv, request, direct), True)
-        if not quick:
-            steps = group.steps(ticket, plan, *_adopted(op, is_root, send, recv), willing, voted=True)
-            group.run_here(ticket, steps, True)
-            return True
-        if request is not None:
-            group.run_here(ticket, awaiting([request], send, recv, direct), True)
-            return True
-        acquire()
-        try:
-            if group.queue or ticket.words is not words:
-                group.retire(ticket, True, False)
-            else:
-                words[ticket.base + ENDED_WORD] = monotonic_ns()
-                del open_calls[ticket.base]
-                group.busy = False
-        finally:
-            release()
-        return True
+            raise
 
     return shortcut
 

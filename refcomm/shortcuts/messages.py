@@ -34,7 +34,7 @@ def build(group: Group, op: Op, caller: FrameType, model: Array, *_: object) -> 
 
 def _send(group: Group, plan: MessagePlan, site: Site, count: int, itemsize: int) -> Shortcut:
     tracker, ledger, ranks, post, spin = group.tracker, group.ledger, group.ranks, group.post, group.progress.spin
-    thread, acquire, release = get_ident(), group.lock.acquire, group.lock.release
+    thread, lock = get_ident(), group.lock
     is_inside, post_data = plan.fits_inside(count * itemsize), group.setting.fabric.mpi.send
 
     def send(data: Array, peer: int, tag: int) -> bool:
@@ -43,39 +43,30 @@ def _send(group: Group, plan: MessagePlan, site: Site, count: int, itemsize: int
         ticket = Ticket()
         ticket.ledger, ticket.signature, ticket.site = ledger, plan, site
         requests: list[Request] = []
-        acquire()
         try:
-            ledger.messages += 1
-            pairing = tracker.count(ledger, ranks[peer], tag, SENT_WORD)
-            tracker.enter(ticket, BLOCKED, SEND, ranks[peer], tag, pairing)
-            try:
+            with lock:
+                ledger.messages += 1
+                pairing = tracker.count(ledger, ranks[peer], tag, SENT_WORD)
+                tracker.enter(ticket, BLOCKED, SEND, ranks[peer], tag, pairing)
                 inside = data.tobytes() if is_inside else None
                 envelope, data_tag = post.announce(ticket, plan, count, itemsize, inside, peer, tag, pairing)
                 requests = [post_data(data, peer, data_tag), envelope] if data_tag else [envelope]
-            except BaseException as raised:
-                group.give_up(ticket, raised, data, False)
-        finally:
-            release()
-        try:
-            done = spin(requests[0]) and (not data_tag or spin(envelope))
+            if spin(requests[0]) and (not data_tag or spin(envelope)):
+                with lock:
+                    tracker.leave(ticket)
+            else:
+                group.run_here(ticket, awaiting(requests, data), False)
+            return True
         except BaseException as raised:
             group.give_up(ticket, raised, (data, requests), False)
-        if not done:
-            group.run_here(ticket, awaiting(requests, data), False)
-            return True
-        acquire()
-        try:
-            tracker.leave(ticket)
-        finally:
-            release()
-        return True
+            raise
 
     return send
 
 
 def _receive(group: Group, plan: MessagePlan, site: Site, count: int, itemsize: int) -> Shortcut:
     tracker, ledger, ranks, post, spin = group.tracker, group.ledger, group.ranks, group.post, group.progress.spin
-    thread, acquire, release = get_ident(), group.lock.acquire, group.lock.release
+    thread, lock = get_ident(), group.lock
     expected, size, await_data = post.beginning(plan, count), count * itemsize, group.setting.fabric.mpi.receive
 
     def receive(data: Array, peer: int | None, tag: int) -> tuple[int] | bool:
@@ -83,41 +74,31 @@ def _receive(group: Group, plan: MessagePlan, site: Site, count: int, itemsize: 
             return False
         ticket = Ticket()
         ticket.ledger, ticket.signature, ticket.site = ledger, plan, site
-        room, octets, request = bytearray(ROOM_BYTES), data.data.cast("B"), None
-        acquire()
+        room, octets = bytearray(ROOM_BYTES), data.data.cast("B")
+        envelope = request = None
         try:
-            ledger.messages += 1
-            tracker.enter(ticket, BLOCKED, RECV, ANY_SOURCE if peer is None else ranks[peer], tag, 0)
-            try:
+            with lock:
+                ledger.messages += 1
+                tracker.enter(ticket, BLOCKED, RECV, ANY_SOURCE if peer is None else ranks[peer], tag, 0)
                 envelope = post.await_envelope(room, peer, tag)
-            except BaseException as raised:
-                group.give_up(ticket, raised, room, False)
-        finally:
-            release()
-        try:
-            if ordinary := spin(envelope) and room.startswith(expected):
-                _, _, _, _, peer, pairing, data_tag, name_length, place_length = ENVELOPE.unpack_from(room)
-                request = await_data(data, peer, data_tag) if data_tag else None
-                tracker.count_received(ticket, ranks[peer], tag, pairing)
-                if request is None:
-                    start = ENVELOPE.size + name_length + place_length
-                    octets[:] = room[start : start + size]
-                elif spin(request):
-                    request = None
+            if not (spin(envelope) and room.startswith(expected)):
+                buffer, source = adopt(data, "tensor", True), list[int]()
+                group.run_here(ticket, post.open(ticket, plan, lambda _: buffer, tag, source, envelope, room), False)
+                return (source[0],)
+            _, _, _, _, sender, pairing, data_tag, name_length, place_length = ENVELOPE.unpack_from(room)
+            request = await_data(data, sender, data_tag) if data_tag else None
+            tracker.count_received(ticket, ranks[sender], tag, pairing)
+            if request is None:
+                start = ENVELOPE.size + name_length + place_length
+                octets[:] = room[start : start + size]
+            if request is None or spin(request):
+                with lock:
+                    tracker.leave(ticket)
+            else:
+                group.run_here(ticket, awaiting([request], data), False)
+            return (ranks[sender],)
         except BaseException as raised:
             group.give_up(ticket, raised, (data, room, envelope, request), False)
-        if not ordinary:
-            buffer, source = adopt(data, "tensor", True), list[int]()
-            group.run_here(ticket, post.open(ticket, plan, lambda _: buffer, tag, source, envelope, room), False)
-            return (source[0],)
-        if request is not None:
-            group.run_here(ticket, awaiting([request], data), False)
-        else:
-            acquire()
-            try:
-                tracker.leave(ticket)
-            finally:
-                release()
-        return (ranks[peer or 0],)
+            raise
 
     return receive

@@ -33,7 +33,7 @@ def bind(op: Op, plan: Plan, send: Any, recv: Any, blocking: bool, scratch: Scra
         return None
     if isinstance(carrier, Movement) and carrier.goes_pair_by_pair(op.pattern):
         return _pair_by_pair(op, carrier, send, recv) if op.listed and blocking else None
-    packs = [isinstance(arrays, (list, tuple)) for arrays in (send, recv)]
+    packs = [isinstance(arrays, (list, tuple)) and bool(arrays) for arrays in (send, recv)]
     if (packs[0] and _bytes(inputs) > scratch.SIDE_BYTES) or (packs[1] and _bytes(outputs) > scratch.SIDE_BYTES):
         return None
     inward = scratch.lay_out(0, inputs) if packs[0] else None
@@ -98,13 +98,14 @@ def _packed(direct: Direct, inward: Packing | None, outward: Packing | None) -> 
 
 
 def _pair_by_pair(op: Op, carrier: Movement, send: Any, recv: Any) -> Direct | None:
-    if max(*carrier.counts, *carrier.expects, 0) > chunk_length(carrier.dtype):
+    # The general path sends nothing for an empty share, and several messages for a very large one.
+    if not all(0 < count <= chunk_length(carrier.dtype) for count in (*carrier.counts, *carrier.expects)):
         return None
     mpi, size = cast("MpiBackend", carrier.mpi), len(carrier.counts)
 
     def peers(arrays: Any) -> Sequence[int]:
         is_own_share = type(arrays) is np.ndarray and op.pattern != "all_gather"
-        return [carrier.root] if is_own_share else () if arrays is None else range(size)
+        return [carrier.root] if is_own_share else range(size) if len(_listed(arrays)) else ()
 
     exchange = mpi.bind_exchange(peers(send), peers(recv), COLLECTIVE_TAG)
     sends_one, receives_one = type(send) is np.ndarray, type(recv) is np.ndarray

@@ -1,7 +1,10 @@
 """A rank finishes, raises or dies."""
 
+import re
+
 import pytest
 
+from tests import jobs
 from tests.faults.harness import at
 
 
@@ -76,3 +79,10 @@ def test_other_ways_of_waiting_for_a_rank_that_has_exited(run, name, timeout):
 def test_an_error_caught_long_ago_does_not_keep_a_failed_job_alive(run):
     job = run("raises_long_after_a_caught_error", 3, odd=2)
     assert job.status != 0 and "ending the job: rank 2 raised" in job.output
+
+
+def test_an_interrupt_anywhere_leaves_no_call_open(tmp_path):
+    """The group may break, but must not stay locked, or busy with a call that nobody will end."""
+    job = jobs.run(1, ["-m", "tests.faults.interrupts"], tmp_path)
+    points = dict(re.findall(r"(shortcut|general) (\d+)", job.output))
+    assert job.status == 0 and len(points) == 2 and min(map(int, points.values())) > 10, job.output

@@ -206,3 +206,22 @@ def test_a_fast_rank_does_not_overwrite_what_a_slow_one_still_reads(rank, size):
         data = np.full(1 + turn % 3, turn + rank)
         dist.all_reduce(data)
         assert (data == size * turn + sum(range(size))).all()
+
+
+@pytest.mark.parametrize("length", [2, 5000])
+def test_empty_shares_and_empty_lists(length, rank, size):
+    for turn in range(4):
+        shares = [np.zeros(length * (peer != 1)) for peer in range(size)]
+        dist.all_gather(shares, np.full(shares[rank].size, rank + turn, float))
+        assert all((share == peer + turn).all() for peer, share in enumerate(shares))
+        shares, own = [] if rank else [np.zeros(length) for _ in range(size)], np.zeros(length)
+        dist.gather(np.full(length, rank + turn, float), shares, 0)
+        dist.scatter(own, shares, 0)
+        assert (own == rank + turn).all()
+
+
+def test_long_and_long_long_are_one_dtype(size):
+    for _ in range(4):
+        own = np.zeros(3, np.longlong)
+        dist.reduce_scatter(own, [np.ones(3, np.longlong) for _ in range(size)])
+        assert (own == size).all()
