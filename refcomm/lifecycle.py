@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from refcomm.analysis import wording
 from refcomm.errors import DistError
+from refcomm.monitor.finalizers import run_communicating_finalizers
 from refcomm.monitor.signals import Signals
 from refcomm.monitor.sites import is_own, main_stack
-from refcomm.monitor.teardown import after_exit_handlers, run_finalizers
+from refcomm.monitor.teardown import after_exit_handlers
 from refcomm.monitor.termination import abort_job, fail_at_exit, flush_output
 from refcomm.ranks import fold
 from refcomm.records.model import Json
@@ -151,7 +152,7 @@ class Lifecycle:
         if error and uncaught and not hasattr(sys, "ps1") and self._runtimes and not self._has_raised():
             self._note_exception(self._runtimes[-1], error, shown=True)
         if self._runtimes and not self._has_raised():
-            run_finalizers()
+            run_communicating_finalizers()
             if self._mpi.Is_finalized():
                 return
         self._shut_down("exited")

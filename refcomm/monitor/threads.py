@@ -35,9 +35,13 @@ def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
     return thread
 
 
+def user_frames() -> dict[int, FrameType]:
+    return {thread: frame for thread, frame in sys._current_frames().items() if thread not in _own}
+
+
 def count_user_threads() -> int:
     """Those that might act by themselves, and not only after another that is counted."""
-    frames = [frame for thread, frame in sys._current_frames().items() if thread not in _own]
+    frames = list(user_frames().values())
     return max(1, sum(not _only_follows(frame, frames) for frame in frames))
 
 

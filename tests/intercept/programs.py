@@ -260,7 +260,9 @@ def last_words():
         next(steps := farewell_steps())
         atexit.register(comm.ssend, "late handler", 0)
         # Python never finalizes what a daemon thread holds.
-        threading.Thread(target=lambda held: until_released(), args=[Farewell("held")], daemon=True).start()
+        holder = threading.Thread(target=threading.Event().wait, daemon=True)
+        holder.held = Farewell("held")
+        holder.start()
     else:
         print([comm.recv(source=1) for _ in range(5)])
 

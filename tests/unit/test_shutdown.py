@@ -36,24 +36,46 @@ never.set()
 FINALIZERS = """
 import atexit, sys, types
 atexit.register(print, "handler")
-from refcomm.monitor.teardown import after_exit_handlers, run_finalizers
+from refcomm.monitor.finalizers import run_communicating_finalizers
+from refcomm.monitor.teardown import after_exit_handlers
 
-def library(name, imports):
+def thing(name, imports, body):
     sys.modules[name] = module = types.ModuleType(name)
-    module.__file__ = f"/site-packages/{name}.py"
-    exec(f"{imports}\\nclass Thing:\\n def __del__(self): print(__name__)", vars(module))
+    methods = f" def __del__(self): self.close()\\n def close(self): print(__name__); {body}"
+    exec(f"{imports}\\nclass Thing:\\n{methods}", vars(module))
     return module.Thing()
 
-kept = library("bystander", ""), library("communicator", "import mpi4py")
-after_exit_handlers(run_finalizers)
+kept = [
+    thing("socket_user", "", "False and self.send()"),
+    thing("file_user", "import mpi4py", "False and self.flush()"),
+    thing("communicator", "import mpi4py\\ndef leave(): comm.Barrier()", "False and leave()"),
+]
+after_exit_handlers(run_communicating_finalizers)
 after_exit_handlers(lambda: print("finished"))
+"""
+
+# Plain Python never finalizes these globals, and joining the thread would hang.
+DAEMON = """
+import mpi4py, threading, time
+from refcomm.monitor.finalizers import run_communicating_finalizers
+from refcomm.monitor.teardown import after_exit_handlers
+
+class Prefetcher:
+    def __del__(self):
+        print("finalized")
+        comm.Barrier()
+
+kept = Prefetcher()
+threading.Thread(target=lambda: time.sleep(99), daemon=True).start()
+time.sleep(0.1)
+after_exit_handlers(run_communicating_finalizers)
 """
 
 
 @pytest.mark.parametrize(
     ("program", "words"),
-    [(THREADS, []), (FINALIZERS, ["handler", "communicator", "finished", "bystander"])],
-    ids=["threads", "finalizers"],
+    [(THREADS, []), (FINALIZERS, ["handler", "communicator", "finished", "socket_user", "file_user"]), (DAEMON, [])],
+    ids=["threads", "finalizers", "daemon"],
 )
 def test_in_a_process_of_its_own(program, words):
     command = [sys.executable, "-c", program]

@@ -88,7 +88,7 @@ def find_stragglers(timing: Timing) -> list[Straggler]:
     if table.whole_from and named:
         named = _without_victims(timing, named, busy, least)
     origins = _origins(timing, gaps)
-    return [_describe(timing, rank, float(excess[rank]), origins) for rank in named]
+    return [_describe(timing, rank, float(excess[rank]), origins, gaps) for rank in named]
 
 
 def summary_lines(timing: Timing, stragglers: list[Straggler]) -> list[str]:
@@ -107,9 +107,10 @@ def summary_lines(timing: Timing, stragglers: list[Straggler]) -> list[str]:
     lines = [f"Straggler{'s' * (len(named) > 1)}: {name_ranks(named)}. The others waited for {share:.0%} of {stretch}."]
     for one in stragglers[:_SHOWN]:
         host = table.run.records[one.rank].identity.get("host")
+        how = f"last in {one.last} of {one.calls} calls of" if one.last else "it works longest before"
         lines.append(
             f"  rank {one.rank}{f' ({wording.clip(str(host), 60)})' if host else ''}: {span_text(one.seconds)} longer "
-            f"between calls than the median rank; last in {one.last} of {one.calls} calls of {one.op} at {one.where}"
+            f"between calls than the median rank; {how} {one.op} at {one.where}"
         )
     if rest := named[_SHOWN:]:
         lines.append(f"  {name_ranks(rest)}: at least {span_text(stragglers[-1].seconds)} longer")
@@ -175,12 +176,14 @@ def _origins(timing: Timing, gaps: Column) -> Column:
     return origins
 
 
-def _describe(timing: Timing, rank: int, seconds: float, origins: Column) -> Straggler:
+def _describe(timing: Timing, rank: int, seconds: float, origins: Column, gaps: Column) -> Straggler:
     table = timing.table
     rows = table.rows_of[rank]
     lines = _lines(table, rank)
-    weights = np.nan_to_num(origins[rows]) + timing.late[rows] / 100
+    # In a pipeline, hardly any of the delay is one call's doing. Then the rank's own longest work is the best hint.
+    is_traced = np.nansum(origins[rows]) >= seconds / 4
+    weights = np.nan_to_num((origins if is_traced else gaps)[rows])
     there = (lines == np.bincount(lines, weights).argmax()) & (table.created[rows] >= timing.start)
     call = table.call(rows.start + int(np.where(there, weights, -1).argmax()))
     last = np.count_nonzero(~np.isnan(origins[rows][there]))
-    return Straggler(rank, seconds, call.op, place(call.site), int(there.sum()), int(last))
+    return Straggler(rank, seconds, call.op, place(call.site), int(there.sum()), int(last) if is_traced else 0)
