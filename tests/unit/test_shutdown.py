@@ -41,13 +41,13 @@ from refcomm.monitor.teardown import after_exit_handlers
 
 def thing(name, imports, body):
     sys.modules[name] = module = types.ModuleType(name)
-    methods = f" def __del__(self): self.close()\\n def close(self): print(__name__); {body}"
+    methods = f" def __del__(self): self.close()\\n def close(self): print(__name__.split('_')[0]); {body}"
     exec(f"{imports}\\nclass Thing:\\n{methods}", vars(module))
     return module.Thing()
 
 kept = [
-    thing("socket_user", "", "False and self.send()"),
-    thing("file_user", "import mpi4py", "False and self.flush()"),
+    thing("idle_socket", "", "False and self.send()"),
+    thing("idle_file", "import mpi4py", "False and self.flush()"),
     thing("communicator", "import mpi4py\\ndef leave(): comm.Barrier()", "False and leave()"),
 ]
 after_exit_handlers(run_communicating_finalizers)
@@ -74,7 +74,7 @@ after_exit_handlers(run_communicating_finalizers)
 
 @pytest.mark.parametrize(
     ("program", "words"),
-    [(THREADS, []), (FINALIZERS, ["handler", "communicator", "finished", "socket_user", "file_user"]), (DAEMON, [])],
+    [(THREADS, []), (FINALIZERS, ["handler", "communicator", "finished", "idle", "idle"]), (DAEMON, [])],
     ids=["threads", "finalizers", "daemon"],
 )
 def test_in_a_process_of_its_own(program, words):
