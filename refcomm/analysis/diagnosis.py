@@ -39,6 +39,7 @@ def diagnose(run: Run) -> list[Finding]:
     graph = wait_graph(run)
     # Once the job has had a verdict, what its ranks did next is a consequence.
     troubled = {rank for rank, record in run.records.items() if record.state.get("broken")}
+    broken = {name for rank in troubled for name in run.records[rank].state["broken"]} if verdicts else set()
     stalls = []
     for waits in graph.components():
         if roots := [wait for wait in waits if holds_up_the_program(wait) or wait.lost]:
@@ -46,6 +47,8 @@ def diagnose(run: Run) -> list[Finding]:
                 finding
                 for finding in explain(graph, roots)
                 if not (findings and finding.secondary) and troubled.isdisjoint(finding.culprits + finding.waiting)
+                # A late rank may enter a call before it hears that the group is broken.
+                if finding.group not in broken
             ]
     findings = _distinct([*findings, *sorted(stalls, key=lambda finding: KINDS.index(finding.kind))])
 
