@@ -6,6 +6,8 @@ from collections import Counter
 import pytest
 
 from refcomm.analysis.diagnosis import diagnose
+from refcomm.analysis.finding import Finding
+from refcomm.monitor.failure import local_failure
 from refcomm.records.folder import load_run
 from tests import generator
 from tests.simulation import SECOND, enter, new_tracker, simulate
@@ -127,3 +129,15 @@ def test_an_abort_explains_the_deaths_of_the_others(world):
         tracker.beat(time.monotonic_ns() + 60 * SECOND)
     (finding,) = diagnose(load_run(world.folder))
     assert (finding.kind, finding.culprits, finding.where) == ("exited", [1], {"1": "app.py:9"})
+
+
+def test_a_late_call_on_a_broken_group_is_no_second_fault(tmp_path):
+    """Open MPI wakes a stopped rank as it ends the job, and that rank may enter its call before it hears anything."""
+    world = World(tmp_path, 2)
+    peer, verdict = world.trackers[1], Finding("unresponsive", [0], "rank 0 is stopped", [1], "0")
+    peer.leave(enter(peer, world.ledgers[1], "all_reduce"), failed=True)
+    peer.break_group(local_failure("0", "DistTimeoutError", verdict, None))
+    peer.note(ending={"how": "raised", "error": "DistTimeoutError", "where": "program.py:1", "culprits": "0"})
+    world.enter([0], "all_reduce")
+    world.trackers[0].note(ending={"how": "terminated"})
+    assert verdicts(tmp_path) == [("unresponsive", [0])]
