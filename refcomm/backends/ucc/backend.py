@@ -128,15 +128,15 @@ class UccBackend:
         counts: BothCounts | None,
         blocking: bool,
     ) -> Direct:
-        how = op or "SUM"
+        how, is_root = op or "SUM", root == self.rank
         starts: dict[str, Direct] = {
             "all_reduce": lambda send, recv: self.all_reduce(recv.ravel(), how, blocking),
             "reduce": lambda send, recv: self.reduce(send, how, root, blocking),
             "reduce_scatter": lambda send, recv: self.reduce_scatter(send, recv, how, blocking),
             "broadcast": lambda send, recv: self.broadcast(send, root, blocking),
             "all_gather": lambda send, recv: self.all_gather(send, recv, None, blocking),
-            "gather": lambda send, recv: self.gather(send, recv, root, blocking),
-            "scatter": lambda send, recv: self.scatter(send, recv, root, blocking),
+            "gather": lambda send, recv: self.gather(send, recv if is_root else None, root, blocking),
+            "scatter": lambda send, recv: self.scatter(send if is_root else None, recv, root, blocking),
             "all_to_all": lambda send, recv: self.all_to_all(send, recv, counts, blocking),
         }
         if pattern != "all_reduce":
