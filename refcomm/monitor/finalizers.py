@@ -132,7 +132,8 @@ def _still_in_use() -> set[int]:
     scopes = [frame.f_globals for frame in frames if _package(frame.f_globals) not in sys.stdlib_module_names]
     others = {id(vars(module)) for module in sys.modules.copy().values() if type(module) is ModuleType}
     others -= set(map(id, scopes))
-    level: Iterable[object] = [sys.stdin, sys.stdout, sys.stderr, *scopes, *(frame.f_locals for frame in frames)]
+    variables = [value for frame in frames for value in list(frame.f_locals.values())]
+    level: Iterable[object] = [sys.stdin, sys.stdout, sys.stderr, *scopes, *variables]
     reached: set[int] = set()
     while fresh := {id(value): value for value in level if id(value) not in reached and id(value) not in others}:
         reached.update(fresh)
