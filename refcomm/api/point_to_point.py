@@ -136,9 +136,7 @@ def _batch(ops: list[dict[str, Any]]) -> list[Work]:
 
 
 def other_rank(group: Group, name: str, global_rank: Any, group_rank: Any) -> int:
-    peer = group.group_ranks.get(global_rank) if type(global_rank) is int and group_rank is None else None
-    if peer is None:
-        peer = resolve_rank(group, name, global_rank, group_rank)
+    peer = resolve_rank(group, name, global_rank, group_rank)
     if peer == group.rank:
         raise ValueError(f"{name}: expected another rank, got this one ({group.ranks[peer]})")
     return peer

@@ -27,7 +27,7 @@ _VERDICTS_KEPT = 4
 _RECENT_CALLS = 4
 _MANY_OPEN_CALLS = 128
 _BLOCKING = (layout.BLOCKED, layout.BOUNDED)
-_write_entry, _write_peer = layout.NEW_ENTRY.pack_into, struct.Struct("<i").pack_into
+_write_entry = layout.NEW_ENTRY.pack_into
 
 
 class Signature:
@@ -159,9 +159,9 @@ class Tracker:
     def count_received(self, ticket: Ticket, peer: int, tag: int, pairing: int) -> None:
         """Note which message a receive has matched."""
         with self.lock:
-            words, base = ticket.words, ticket.base
-            _write_peer(words, 8 * base + layout.PEER_BYTE, peer)
-            words[base + layout.PAIRING_WORD], words[base + STARTED_WORD] = pairing, monotonic_ns()
+            struct.pack_into("i", ticket.words, 8 * ticket.base + layout.PEER_BYTE, peer)
+            ticket.words[ticket.base + layout.PAIRING_WORD] = pairing
+            self.start(ticket)
             self.count(ticket.ledger, peer, tag, layout.RECEIVED_WORD)
 
     def is_open(self, ticket: Ticket) -> bool:
