@@ -50,6 +50,8 @@ from refcomm.api.objects import (
     send_object_list,
 )
 from refcomm.api.point_to_point import P2POp, batch_isend_irecv, irecv, isend, recv, send
+from refcomm.commtensor.tensor import CommTensor
+from refcomm.core.work import Work
 from refcomm.errors import (
     CollectiveMismatchError,
     DeadlockError,
@@ -59,12 +61,10 @@ from refcomm.errors import (
     MonitoredBarrierError,
     PeerExitedError,
 )
-from refcomm.lazy.tensor import CommTensor
-from refcomm.lazy.tracing import trace
-from refcomm.monitor.log import register_logger
 from refcomm.ops import ReduceOp
-from refcomm.work import Work
-from refcomm.world import ProcessGroup
+from refcomm.runtime.world import ProcessGroup
+from refcomm.tracing.trace import trace
+from refcomm.tracker.log import register_logger
 
 __all__ = [
     "CollectiveMismatchError",

@@ -7,6 +7,7 @@ import math
 import numbers
 import os
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,6 +15,7 @@ from pathlib import Path
 
 Timeout = timedelta | float
 
+PACKAGE_FOLDER = os.path.join(sys.modules["refcomm"].__path__[0], "")
 MAX_BUFFER_SIZE = 1_000_000
 # Ten years stands in for infinity, which JSON and integer clocks cannot hold.
 NO_TIMEOUT = 3.2e8
@@ -40,11 +42,11 @@ class Settings:
     # Under `refcomm run`, where no call can be handed an error, so a verdict ends the job.
     intercepted: bool = False
     # Under `refcomm supervise`: the folder in which it leaves notes.
-    desk: Path | None = None
+    control: Path | None = None
 
     @property
     def is_node_local(self) -> bool:
-        return self.desk is not None and self.directory != self.desk.parent
+        return self.control is not None and self.directory != self.control.parent
 
 
 def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
@@ -78,7 +80,7 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         raise refuse("REFCOMM_GPU_TRANSFER", "auto, direct or staged")
     backend = (given.get("REFCOMM_BACKEND") or Settings.backend).lower()
     backends_by_device(backend, "REFCOMM_BACKEND")
-    directory, keep_records, desk = supervision(environ)
+    directory, keep_records, control = supervision(environ)
     return Settings(
         backend=backend,
         timeout=duration("REFCOMM_TIMEOUT", Settings.timeout),
@@ -91,14 +93,14 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         segment_size=segment_size,
         gpu_transfer=gpu_transfer,
         ucc_library=given.get("REFCOMM_UCC_LIBRARY") or None,
-        desk=Path(desk) if desk else None,
+        control=Path(control) if control else None,
     )
 
 
 def supervision(environ: Mapping[str, str] = os.environ) -> tuple[str, bool, str]:
-    """The folder for records, whether to keep them, and the desk; all empty if there is no supervisor."""
-    directory, keep_records, desk = json.loads(bytes.fromhex(environ.get(_SUPERVISOR, "")) or '["", false, ""]')
-    return directory, keep_records, desk
+    """The folder for records, whether to keep them, and the control folder; all empty if there is no supervisor."""
+    directory, keep_records, control = json.loads(bytes.fromhex(environ.get(_SUPERVISOR, "")) or '["", false, ""]')
+    return directory, keep_records, control
 
 
 def must_agree(settings: Settings) -> dict[str, object]:
@@ -111,10 +113,10 @@ def must_agree(settings: Settings) -> dict[str, object]:
     }
 
 
-def supervised_environment(settings: Settings, desk: Path, directory: Path) -> dict[str, str]:
-    """What makes ranks write their records to `directory`, and heed the notes in `desk`."""
+def supervised_environment(settings: Settings, control: Path, directory: Path) -> dict[str, str]:
+    """What makes ranks write their records to `directory`, and heed the notes in `control`."""
     # As hexadecimal, because some launchers put the environment on a shell's command line.
-    return {_SUPERVISOR: json.dumps([str(directory), settings.keep_records, str(desk)]).encode().hex()}
+    return {_SUPERVISOR: json.dumps([str(directory), settings.keep_records, str(control)]).encode().hex()}
 
 
 def seconds(timeout: object, name: str = "timeout", *, allow_zero: bool = False) -> float:

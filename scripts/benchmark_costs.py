@@ -151,16 +151,16 @@ def part_numpy():
 
 
 class Untracked:
-    """A tracker that gives every call the same ticket, and writes nothing."""
+    """A tracker that gives every call the same entry, and writes nothing."""
 
     def __init__(self, group):
-        self._tracker, self._ticket = group.tracker, None
+        self._tracker, self._entry = group.tracker, None
 
     def prepare(self, *arguments):
-        if self._ticket is None:
-            self._ticket = self._tracker.prepare(*arguments)
-            self._ticket.words, self._ticket.base = memoryview(bytearray(b"\1" * 1024)).cast("q"), 0
-        return self._ticket
+        if self._entry is None:
+            self._entry = self._tracker.prepare(*arguments)
+            self._entry.words, self._entry.base = memoryview(bytearray(b"\1" * 1024)).cast("q"), 0
+        return self._entry
 
     def _nothing(self, *arguments):
         return 0

@@ -5,9 +5,9 @@ import sys
 import time
 from collections import defaultdict, deque
 
-from refcomm.monitor.tracker import Signature, Tracker
 from refcomm.records import layout
 from refcomm.records.folder import record_path
+from refcomm.tracker.tracker import Signature, Tracker
 
 SECOND = 10**9
 
@@ -19,14 +19,14 @@ def new_tracker(folder, rank, size, ring=2000, run_id="run-test", epoch=None, sk
     return Tracker(record_path(folder, rank), identity | details, ring)
 
 
-def enter(tracker, ledger, op, length=1, peer=-1, tag=-1):
+def enter(tracker, counters, op, length=1, peer=-1, tag=-1):
     kind = {"send": layout.SEND, "recv": layout.RECV}.get(op, layout.COLLECTIVE)
     spec = {"op": op, "backend": "mpi", "dtype": "float64", "shape": [[length]], "inputs": [[length]]}
-    ticket = tracker.prepare(ledger, Signature(spec, 0, 10_000), sys._getframe(1))
-    ledger.messages += kind != layout.COLLECTIVE
-    pairing = tracker.count_sent(ledger, peer, tag) if op == "send" else 0
-    tracker.enter(ticket, layout.BLOCKED, kind, peer, tag, pairing)
-    return ticket
+    entry = tracker.prepare(counters, Signature(spec, 0, 10_000), sys._getframe(1))
+    counters.messages += kind != layout.COLLECTIVE
+    pairing = tracker.count_sent(counters, peer, tag) if op == "send" else 0
+    tracker.enter(entry, layout.BLOCKED, kind, peer, tag, pairing)
+    return entry
 
 
 def simulate(program, folder, seed):
@@ -40,40 +40,40 @@ def simulate(program, folder, seed):
 
     def play(rank, tracker):
         """Yields False while it is blocked."""
-        ledgers = {
+        groups = {
             index: tracker.open_group(str(index), "undefined", ranks, 1800.0)
             for index, ranks in enumerate(program.groups)
             if rank in ranks
         }
         for name, *details in program.steps[rank]:
             if name == "all_reduce":
-                ledger = ledgers[details[0]]
-                ticket = enter(tracker, ledger, name, details[1])
-                present = arrivals[ledger.name, ledger.collectives]
+                counters = groups[details[0]]
+                entry = enter(tracker, counters, name, details[1])
+                present = arrivals[counters.name, counters.collectives]
                 present[rank] = details[1]
                 yield True
-                while len(present) < len(ledger.ranks) or len(set(present.values())) > 1:
+                while len(present) < len(counters.ranks) or len(set(present.values())) > 1:
                     yield False
             elif name == "send":
                 peer, tag, length = details
-                ticket = enter(tracker, ledgers[0], name, length, peer, tag)
-                mail[rank, peer, tag].append(letter := {"pairing": ticket.read("pairing")})
+                entry = enter(tracker, groups[0], name, length, peer, tag)
+                mail[rank, peer, tag].append(letter := {"pairing": entry.read("pairing")})
                 yield True
                 while length > 1 and "taken" not in letter:
                     yield False
             elif name == "recv":
                 peer, tag, length = details
-                ticket = enter(tracker, ledgers[0], name, length, peer, tag)
+                entry = enter(tracker, groups[0], name, length, peer, tag)
                 while not mail[peer, rank, tag]:
                     yield False
                 letter = mail[peer, rank, tag].popleft()
-                tracker.count_received(ticket, peer, tag, letter.setdefault("taken", letter["pairing"]))
+                tracker.count_received(entry, peer, tag, letter.setdefault("taken", letter["pairing"]))
             elif name == "slow":
                 continue
             else:
                 fates[rank] = name
                 return
-            tracker.leave(ticket)
+            tracker.leave(entry)
             yield True
         fates[rank] = "exit"
 

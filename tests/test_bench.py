@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from refcomm import ops
-from refcomm.bench.cases import OPERATIONS, Case
 from refcomm.cli import main
+from refcomm.tools.bench.cases import OPERATIONS, Case
 from tests import jobs
 
 BENCH = ["-m", "refcomm", "bench", "-n", "2", "-w", "1", "--rounds", "2"]

@@ -10,8 +10,8 @@ from collections import defaultdict
 from types import SimpleNamespace
 from unittest import mock
 
-from refcomm.monitor.tracker import Signature, Ticket
 from refcomm.records import layout
+from refcomm.tracker.tracker import CallRecord, Signature
 from tests.simulation import SECOND, new_tracker
 
 EPOCH = 10**15
@@ -33,12 +33,12 @@ def write_run(folder, size, program, groups=(), *, check=True, ring=2000, clock=
         # A thousand files of full size would take longer to write and remove than the test takes.
         with mock.patch("os.posix_fallocate", lambda file, _, length: os.ftruncate(file, length)):
             tracker = new_tracker(folder, rank, size, ring, epoch=EPOCH, **identity)
-        ledgers = {
+        counters = {
             index: tracker.open_group(str(index), "undefined", ranks, 1800.0)
             for index, ranks in enumerate(groups)
             if rank in ranks
         }
-        _record(tracker, ledgers, own, read, texts.get("label"))
+        _record(tracker, counters, own, read, texts.get("label"))
         tracker.note(ending={"how": "terminated"} if rank in hung else {"how": "finished"})
         tracker.beat(read(end if hung else own[-1].ended if own else 0))
         tracker.writer.close()
@@ -101,28 +101,28 @@ def _play(size, program, groups, check, jitter, draw):
     return calls, set(players)
 
 
-def _record(tracker, ledgers, calls, read, label):
+def _record(tracker, groups, calls, read, label):
     prepared = {}
     for call in calls:
         kind, op = KINDS.get(call.op, layout.COLLECTIVE), call.op.removeprefix("i")
-        ledger = ledgers[call.other if kind == layout.COLLECTIVE else 0]
-        if (key := (op, call.line, ledger.name)) not in prepared:
+        counters = groups[call.other if kind == layout.COLLECTIVE else 0]
+        if (key := (op, call.line, counters.name)) not in prepared:
             spec = {"op": op, "backend": "mpi", "dtype": "float32", "inputs": [[65536]], "outputs": [[65536]]}
             if kind == layout.COLLECTIVE:
-                spec |= {"shape": [[65536]], "label": label, "root": ledger.ranks[0] if op == "broadcast" else None}
+                spec |= {"shape": [[65536]], "label": label, "root": counters.ranks[0] if op == "broadcast" else None}
             site = {"filename": call.code.co_filename, "line": call.line, "name": call.code.co_name}
             text = layout.encode(site | {"thread_id": 1, "thread_name": "MainThread"})
             prepared[key] = Signature(spec, 0, 10_000), SimpleNamespace(text=text, position=-1)
-        ticket = Ticket()
-        ticket.ledger, (ticket.signature, ticket.site) = ledger, prepared[key]
+        entry = CallRecord()
+        entry.counters, (entry.signature, entry.site) = counters, prepared[key]
         peer, tag = (-1, -1) if kind == layout.COLLECTIVE else (call.other, 0)
-        ledger.messages += kind != layout.COLLECTIVE
-        pairing = tracker.count_sent(ledger, peer, tag) if kind == layout.SEND else 0
+        counters.messages += kind != layout.COLLECTIVE
+        pairing = tracker.count_sent(counters, peer, tag) if kind == layout.SEND else 0
         blocks = call.op == op or call.waited is not None
-        tracker.enter(ticket, layout.BLOCKED if blocks else layout.UNWATCHED, kind, peer, tag, pairing)
+        tracker.enter(entry, layout.BLOCKED if blocks else layout.UNWATCHED, kind, peer, tag, pairing)
         if call.ended is not None:
             if kind == layout.RECV:
-                tracker.count_received(ticket, peer, tag, call.number)
-            tracker.leave(ticket)
+                tracker.count_received(entry, peer, tag, call.number)
+            tracker.leave(entry)
         for word, time in enumerate((call.created, call.started, call.ended, call.waited), layout.CREATED_WORD):
-            ticket.words[ticket.base + word] = read(time)
+            entry.words[entry.base + word] = read(time)

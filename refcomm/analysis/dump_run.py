@@ -14,7 +14,7 @@ from refcomm.ranks import name_ranks
 from refcomm.records import layout
 from refcomm.records.dump_entries import COMPLETED, GIVEN_UP, OPEN, Catalogue
 from refcomm.records.dump_folder import Dumps
-from refcomm.records.model import Call, Gaps, Group, Record, Run
+from refcomm.records.model import Call, Gaps, GroupRecord, Record, Run
 
 # These cannot end well on one rank before every rank has entered them.
 SYNCHRONIZING = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
@@ -54,7 +54,7 @@ def to_run(dumps: Dumps) -> Run:
         _close_last(group)
         for rank in run.records.keys() & group.ranks:
             timeout = float(group.rows[rank]["waited"].max(initial=0)) / 1e9 if rank in group.rows else 0.0
-            run.records[rank].groups[group.name] = Group(
+            run.records[rank].groups[group.name] = GroupRecord(
                 group.name, group.desc, pg_id, group.ranks, timeout, collectives=group.counts.get(rank, 0)
             )
             if rank not in group.counts:

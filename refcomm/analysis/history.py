@@ -11,7 +11,7 @@ from refcomm.analysis import agreement, wording
 from refcomm.analysis.finding import Finding
 from refcomm.analysis.waits import compare_collective, send_site, unreceived
 from refcomm.records import layout
-from refcomm.records.model import Group, Record, Run
+from refcomm.records.model import GroupRecord, Record, Run
 
 _SUSPECTS_IN_A_GROUP = 100
 _MISMATCHES_IN_A_GROUP = 3
@@ -43,7 +43,7 @@ def find_mismatches(run: Run) -> list[Finding]:
     return [finding for _, finding in sorted(found, key=lambda item: item[0])]
 
 
-def _suspects(group: Group, records: list[Record]) -> NDArray[np.int64]:
+def _suspects(group: GroupRecord, records: list[Record]) -> NDArray[np.int64]:
     """The numbers of the collectives whose fingerprints differ, or whose splits do not balance."""
     # Rings hold different stretches of the sequence, so merge them one by one, in memory for one ring.
     seqs = prints = balances = seen = np.empty(0, np.int64)

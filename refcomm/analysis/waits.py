@@ -10,14 +10,14 @@ from refcomm.analysis import agreement, transfers, wording
 from refcomm.analysis.finding import Finding
 from refcomm.ranks import unfold
 from refcomm.records import layout
-from refcomm.records.model import ALIVE, KILLED, Call, Group, Record, Run, place
+from refcomm.records.model import ALIVE, KILLED, Call, GroupRecord, Record, Run, place
 
 
 @dataclass(eq=False)
 class Wait:
     """One collective, shared by the ranks that are in it, or one rank's send or receive."""
 
-    group: Group
+    group: GroupRecord
     calls: dict[int, Call] = field(default_factory=dict)
     awaited: list[int] = field(default_factory=list)
     # Those of `awaited` that can never come.
@@ -79,7 +79,7 @@ def is_intercepted(run: Run) -> bool:
     return any(record.identity.get("intercepted") for record in islice(run.records.values(), 1))
 
 
-def is_uncertain(run: Run, group: Group) -> bool:
+def is_uncertain(run: Run, group: GroupRecord) -> bool:
     """Whether a rank has lost count of the group's collectives."""
     records = filter(None, map(run.records.get, group.ranks)) if is_intercepted(run) else ()
     return any(group.name in record.state.get("uncertain", ()) for record in records)
@@ -95,7 +95,7 @@ def known(run: Run, rank: int) -> Record | None:
     return None if record is None or record.partial else record
 
 
-def compare_collective(run: Run, group: Group, seq: int) -> Finding | None:
+def compare_collective(run: Run, group: GroupRecord, seq: int) -> Finding | None:
     if is_uncertain(run, group):
         return None
     sides, met_in = {}, set()
@@ -190,7 +190,7 @@ def _fill_collective(run: Run, wait: Wait) -> None:
             wait.awaited.append(rank)
 
 
-def _message_wait(run: Run, record: Record, group: Group, call: Call, ahead: int) -> Wait:
+def _message_wait(run: Run, record: Record, group: GroupRecord, call: Call, ahead: int) -> Wait:
     rank = record.rank
     wait = Wait(group, {rank: call}, any_of=call.peer == layout.ANY_SOURCE)
     peers = [peer for peer in group.ranks if peer != rank] if wait.any_of else [call.peer]

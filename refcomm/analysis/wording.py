@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cache
 
+from refcomm.config import PACKAGE_FOLDER
 from refcomm.ranks import name_ranks
 from refcomm.records import layout
 from refcomm.records.model import Call, Json, Record, place
@@ -111,7 +112,7 @@ def is_thread_runner(site: Json) -> bool:
 
 @cache
 def _library_roots() -> tuple[str, ...]:
-    return sysconfig.get_path("stdlib") + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep
+    return sysconfig.get_path("stdlib") + os.sep, PACKAGE_FOLDER
 
 
 def frame_text(frame: Json) -> str:

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from threading import get_ident
 
 from refcomm import ops
-from refcomm.api import detour
-from refcomm.backends.base import Steps
+from refcomm.algorithms.transfer import Buffers
+from refcomm.api import dispatch
 from refcomm.config import Timeout, seconds
-from refcomm.planning import Plan, plan_barrier
-from refcomm.process_group import Group
+from refcomm.core.group import Group
+from refcomm.core.plan import Plan, plan_barrier
+from refcomm.core.work import Work
 from refcomm.records.model import Json
+from refcomm.runtime.world import GroupLike, member
 from refcomm.shortcuts.lookup import repeat_listed
-from refcomm.transfer import Buffers
-from refcomm.work import Work
-from refcomm.world import GroupLike, member
+from refcomm.transports.base import Steps
 
 
 def barrier(
@@ -30,8 +30,8 @@ def barrier(
         return None
     if not async_op and timeout is None and repeat_listed(target, ops.BARRIER, None, None, None, None, None):
         return None
-    if detour.needed():
-        return detour.work(ops.BARRIER, barrier, locals())
+    if dispatch.needed():
+        return dispatch.work(ops.BARRIER, barrier, locals())
     spec = _limited(timeout)
     key = (ops.BARRIER, *spec.values())
     return target.run(target.cached(key) or target.remember(key, plan_barrier(target.setting, spec)), async_op)
@@ -45,14 +45,14 @@ def monitored_barrier(group: GroupLike = None, timeout: Timeout | None = None, w
     """
     if (target := member(group)) is None:
         return
-    if detour.needed():
-        detour.take(ops.MONITORED_BARRIER, monitored_barrier, locals())
+    if dispatch.needed():
+        dispatch.take(ops.MONITORED_BARRIER, monitored_barrier, locals())
         return
     spec = _limited(timeout) | {"wait_all_ranks": bool(wait_all_ranks)}
     # A thread is in one barrier at a time, so its deadline can be kept with the plan.
     key = (ops.MONITORED_BARRIER, get_ident(), *spec.values())
     monitor: _Monitor = target.cached(key) or target.remember(key, _Monitor(target, spec))
-    monitor.deadline = time.monotonic() + spec.get("timeout", target.ledger.timeout)
+    monitor.deadline = time.monotonic() + spec.get("timeout", target.counters.timeout)
     target.run(monitor.plan)
 
 

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from refcomm import ops
-from refcomm.api import detour
+from refcomm.api import dispatch
 from refcomm.buffers.adopt import adopt, adopt_all, adopt_root_list
+from refcomm.core.plan import parse_splits
+from refcomm.core.work import Work
 from refcomm.ops import ReduceOp
-from refcomm.planning import parse_splits
+from refcomm.runtime.world import GroupLike, member, resolve_rank
 from refcomm.shortcuts.lookup import repeat, repeat_listed
-from refcomm.work import Work
-from refcomm.world import GroupLike, member, resolve_rank
 
 
 def broadcast(
@@ -35,8 +35,8 @@ def broadcast(
     root = resolve_rank(target, "src", src, group_src)
     if not async_op and repeat(target, ops.BROADCAST, tensor, tensor, label, None, root):
         return None
-    if detour.needed(tensor):
-        return detour.work(ops.BROADCAST, broadcast, locals())
+    if dispatch.needed(tensor):
+        return dispatch.work(ops.BROADCAST, broadcast, locals())
     data = (adopt(tensor, "tensor", target.rank != root),)
     return target.collective(ops.BROADCAST, data, data, async_op, label, None, root)
 
@@ -54,8 +54,8 @@ def all_reduce(
         return None
     if not async_op and repeat(target, ops.ALL_REDUCE, tensor, tensor, label, op, None):
         return None
-    if detour.needed(tensor):
-        return detour.work(ops.ALL_REDUCE, all_reduce, locals())
+    if dispatch.needed(tensor):
+        return dispatch.work(ops.ALL_REDUCE, all_reduce, locals())
     data = (adopt(tensor, "tensor", True),)
     return target.collective(ops.ALL_REDUCE, data, data, async_op, label, op)
 
@@ -73,8 +73,8 @@ def all_reduce_coalesced(
         return None
     if not async_op and repeat_listed(target, ops.ALL_REDUCE_COALESCED, tensors, tensors, label, op, None):
         return None
-    if detour.needed(tensors):
-        return detour.work(ops.ALL_REDUCE_COALESCED, all_reduce_coalesced, locals())
+    if dispatch.needed(tensors):
+        return dispatch.work(ops.ALL_REDUCE_COALESCED, all_reduce_coalesced, locals())
     data = adopt_all([tensors] if hasattr(tensors, "shape") else tensors, "tensors", True)
     return target.collective(ops.ALL_REDUCE_COALESCED, data, data, async_op, label, op)
 
@@ -95,8 +95,8 @@ def reduce(
     root = resolve_rank(target, "dst", dst, group_dst)
     if not async_op and repeat(target, ops.REDUCE, tensor, tensor, label, op, root):
         return None
-    if detour.needed(tensor):
-        return detour.work(ops.REDUCE, reduce, locals())
+    if dispatch.needed(tensor):
+        return dispatch.work(ops.REDUCE, reduce, locals())
     data = (adopt(tensor, "tensor", target.rank == root),)
     return target.collective(ops.REDUCE, data, data, async_op, label, op, root)
 
@@ -114,8 +114,8 @@ def all_gather(
         return None
     if not async_op and repeat_listed(target, ops.ALL_GATHER, tensor, tensor_list, label, None, None):
         return None
-    if detour.needed(tensor, tensor_list):
-        return detour.work(ops.ALL_GATHER, all_gather, locals())
+    if dispatch.needed(tensor, tensor_list):
+        return dispatch.work(ops.ALL_GATHER, all_gather, locals())
     outputs = adopt_all(tensor_list, "tensor_list", True)
     return target.collective(ops.ALL_GATHER, (adopt(tensor, "tensor", False),), outputs, async_op, label)
 
@@ -128,8 +128,8 @@ def all_gather_single(
         return None
     if not async_op and repeat(target, ops.ALL_GATHER_SINGLE, input_tensor, output_tensor, label, None, None):
         return None
-    if detour.needed(input_tensor, output_tensor):
-        return detour.work(ops.ALL_GATHER_SINGLE, all_gather_single, locals())
+    if dispatch.needed(input_tensor, output_tensor):
+        return dispatch.work(ops.ALL_GATHER_SINGLE, all_gather_single, locals())
     inputs, outputs = (adopt(input_tensor, "input_tensor", False),), (adopt(output_tensor, "output_tensor", True),)
     return target.collective(ops.ALL_GATHER_SINGLE, inputs, outputs, async_op, label)
 
@@ -148,8 +148,8 @@ def all_gather_coalesced(
     cells = None if async_op else _cells(output_tensor_lists, target.size, input_tensor_list)
     if cells and repeat_listed(target, ops.ALL_GATHER_COALESCED, input_tensor_list, cells, label, None, None):
         return None
-    if detour.needed(input_tensor_list, output_tensor_lists):
-        return detour.work(ops.ALL_GATHER_COALESCED, all_gather_coalesced, locals())
+    if dispatch.needed(input_tensor_list, output_tensor_lists):
+        return dispatch.work(ops.ALL_GATHER_COALESCED, all_gather_coalesced, locals())
     inputs, name = adopt_all(input_tensor_list, "input_tensor_list", False), "output_tensor_lists"
     if not isinstance(output_tensor_lists, (list, tuple)):
         raise TypeError(f"{name}: expected a list of lists of arrays, got {type(output_tensor_lists).__name__}")
@@ -176,8 +176,8 @@ def gather(
     root = resolve_rank(target, "dst", dst, group_dst, default=0)
     if not async_op and repeat_listed(target, ops.GATHER, tensor, gather_list, label, None, root):
         return None
-    if detour.needed(tensor, gather_list):
-        return detour.work(ops.GATHER, gather, locals())
+    if dispatch.needed(tensor, gather_list):
+        return dispatch.work(ops.GATHER, gather, locals())
     outputs = adopt_root_list(gather_list, "gather_list", target.rank == root, True)
     return target.collective(ops.GATHER, (adopt(tensor, "tensor", False),), outputs, async_op, label, None, root)
 
@@ -198,8 +198,8 @@ def scatter(
     root = resolve_rank(target, "src", src, group_src, default=0)
     if not async_op and repeat_listed(target, ops.SCATTER, scatter_list, tensor, label, None, root):
         return None
-    if detour.needed(scatter_list, tensor):
-        return detour.work(ops.SCATTER, scatter, locals())
+    if dispatch.needed(scatter_list, tensor):
+        return dispatch.work(ops.SCATTER, scatter, locals())
     inputs = adopt_root_list(scatter_list, "scatter_list", target.rank == root, False)
     return target.collective(ops.SCATTER, inputs, (adopt(tensor, "tensor", True),), async_op, label, None, root)
 
@@ -218,8 +218,8 @@ def reduce_scatter(
         return None
     if not async_op and repeat_listed(target, ops.REDUCE_SCATTER, input_list, output, label, op, None):
         return None
-    if detour.needed(input_list, output):
-        return detour.work(ops.REDUCE_SCATTER, reduce_scatter, locals())
+    if dispatch.needed(input_list, output):
+        return dispatch.work(ops.REDUCE_SCATTER, reduce_scatter, locals())
     inputs = adopt_all(input_list, "input_list", False)
     return target.collective(ops.REDUCE_SCATTER, inputs, (adopt(output, "output", True),), async_op, label, op)
 
@@ -238,8 +238,8 @@ def reduce_scatter_single(
         return None
     if not async_op and repeat(target, ops.REDUCE_SCATTER_SINGLE, input, output, label, op, None):
         return None
-    if detour.needed(input, output):
-        return detour.work(ops.REDUCE_SCATTER_SINGLE, reduce_scatter_single, locals())
+    if dispatch.needed(input, output):
+        return dispatch.work(ops.REDUCE_SCATTER_SINGLE, reduce_scatter_single, locals())
     inputs, outputs = (adopt(input, "input", False),), (adopt(output, "output", True),)
     return target.collective(ops.REDUCE_SCATTER_SINGLE, inputs, outputs, async_op, label, op)
 
@@ -257,8 +257,8 @@ def all_to_all(
         return None
     if not async_op and repeat_listed(target, ops.ALL_TO_ALL, input_tensor_list, output_tensor_list, label, None, None):
         return None
-    if detour.needed(input_tensor_list, output_tensor_list):
-        return detour.work(ops.ALL_TO_ALL, all_to_all, locals())
+    if dispatch.needed(input_tensor_list, output_tensor_list):
+        return dispatch.work(ops.ALL_TO_ALL, all_to_all, locals())
     inputs = adopt_all(input_tensor_list, "input_tensor_list", False)
     outputs = adopt_all(output_tensor_list, "output_tensor_list", True)
     return target.collective(ops.ALL_TO_ALL, inputs, outputs, async_op, label)
@@ -284,8 +284,8 @@ def all_to_all_single(
         parse_splits(input_split_sizes, "input_split_sizes"),
         parse_splits(output_split_sizes, "output_split_sizes"),
     )
-    if detour.needed(input, output):
-        return detour.work(ops.ALL_TO_ALL_SINGLE, all_to_all_single, locals())
+    if dispatch.needed(input, output):
+        return dispatch.work(ops.ALL_TO_ALL_SINGLE, all_to_all_single, locals())
     inputs, outputs = (adopt(input, "input", False),), (adopt(output, "output", True),)
     return target.collective(ops.ALL_TO_ALL_SINGLE, inputs, outputs, async_op, label, None, None, splits)
 

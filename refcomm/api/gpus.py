@@ -6,7 +6,7 @@ import os
 import sys
 
 from refcomm.buffers import cuda
-from refcomm.world import current
+from refcomm.runtime.world import current
 
 # mpirun's children inherit Slurm's variable, so it comes last.
 _LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "MV2_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from refcomm.config import Timeout, backends_by_device, read_settings, seconds
-from refcomm.process_group import Group
+from refcomm.core.group import Group
 from refcomm.records.flight_recorder import to_dump
-from refcomm.world import NON_GROUP_MEMBER, GroupLike, ProcessGroup, current, member, resolve_rank, whole_number
+from refcomm.runtime.world import NON_GROUP_MEMBER, GroupLike, ProcessGroup, current, member, resolve_rank, whole_number
 
 
 class _HasWorld(type):

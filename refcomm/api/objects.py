@@ -9,18 +9,18 @@ from typing import Any, cast
 import numpy as np
 
 from refcomm import ops
-from refcomm.api import detour
+from refcomm.algorithms.transfer import Buffers, Movement
+from refcomm.api import dispatch
 from refcomm.api.point_to_point import other_rank, sender
-from refcomm.backends.base import Steps
 from refcomm.buffers.adopt import adopt
 from refcomm.buffers.buffer import Buffer
 from refcomm.buffers.dtypes import UINT8
-from refcomm.messages import byte_buffer
+from refcomm.core.group import Group
+from refcomm.core.plan import Plan, check_label
+from refcomm.core.point_to_point import byte_buffer
 from refcomm.ops import Op
-from refcomm.planning import Plan, check_label
-from refcomm.process_group import Group
-from refcomm.transfer import Buffers, Movement
-from refcomm.world import GroupLike, member, resolve_rank
+from refcomm.runtime.world import GroupLike, member, resolve_rank
+from refcomm.transports.base import Steps
 
 
 def broadcast_object_list(
@@ -116,7 +116,7 @@ def send_object_list(
     """Send a list of objects to `dst`, as one message with tag 0."""
     if (target := member(group)) is None:
         return
-    detour.refuse_in_trace(ops.SEND_OBJECT_LIST.name)
+    dispatch.refuse_in_trace(ops.SEND_OBJECT_LIST.name)
     peer = other_rank(target, "dst", dst, group_dst)
     data = _pickled(_expect_list(object_list, "object_list"), "object_list")
     target.send(target.message_plan(ops.SEND_OBJECT_LIST, None), data, peer, 0, False)
@@ -133,7 +133,7 @@ def recv_object_list(
     """Replace the contents of `object_list` with what `src`, or any rank, sent. Returns the sender's global rank."""
     if (target := member(group)) is None:
         return -1
-    detour.refuse_in_trace(ops.RECV_OBJECT_LIST.name)
+    dispatch.refuse_in_trace(ops.RECV_OBJECT_LIST.name)
     peer = sender(target, "src", src, group_src)
     _expect_list(object_list, "object_list")
     received: list[Buffer] = []
@@ -151,8 +151,8 @@ def _move(
     group: Group, op: Op, sent: list[Buffer], root: int | None, label: Any, due: Callable[[list[int]], list[int]]
 ) -> list[Buffer]:
     """One tracked call: first the pickles' sizes, then the pickles. `due` picks the sizes due here."""
-    detour.refuse_in_trace(op.name)
-    mpi = group.setting.fabric.mpi
+    dispatch.refuse_in_trace(op.name)
+    mpi = group.setting.team.mpi
     received: list[Buffer] = []
 
     def move(inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from refcomm import ops
-from refcomm.api import detour
+from refcomm.api import dispatch
 from refcomm.buffers.adopt import adopt
 from refcomm.buffers.buffer import Buffer
-from refcomm.process_group import Group
+from refcomm.core.group import Group
+from refcomm.core.work import Work
+from refcomm.runtime.world import GroupLike, member, resolve_rank, whole_number
 from refcomm.shortcuts.lookup import repeat_message
-from refcomm.work import Work
-from refcomm.world import GroupLike, member, resolve_rank, whole_number
 
 _MEMBER_FIELDS = ("op", "tensor", "group", "tag", "group_peer")
 
@@ -26,8 +26,8 @@ def send(
     peer, number = other_rank(target, "dst", dst, group_dst), _tag(target, tag)
     if repeat_message(target, ops.SEND, tensor, peer, number):
         return
-    if detour.needed(tensor):
-        detour.take(ops.SEND, send, locals())
+    if dispatch.needed(tensor):
+        dispatch.take(ops.SEND, send, locals())
     else:
         _send(target, adopt(tensor, "tensor", False), peer, number, False)
 
@@ -38,8 +38,8 @@ def isend(
     """Start to send `tensor`, which must not be changed until the Work has ended."""
     if (target := member(group)) is None:
         return None
-    if detour.needed(tensor):
-        return detour.work(ops.SEND, isend, locals())
+    if dispatch.needed(tensor):
+        return dispatch.work(ops.SEND, isend, locals())
     peer = other_rank(target, "dst", dst, group_dst)
     return _send(target, adopt(tensor, "tensor", False), peer, _tag(target, tag), True)
 
@@ -56,8 +56,8 @@ def recv(
     peer, number = sender(target, "src", src, group_src), _tag(target, tag)
     if source := repeat_message(target, ops.RECV, tensor, peer, number):
         return source[0]  # type: ignore[no-any-return]
-    if detour.needed(tensor):
-        return cast(int, detour.take(ops.RECV, recv, locals()))
+    if dispatch.needed(tensor):
+        return cast(int, dispatch.take(ops.RECV, recv, locals()))
     return cast(int, _receive(target, adopt(tensor, "tensor", True), peer, number, False))
 
 
@@ -67,8 +67,8 @@ def irecv(
     """Start a `recv`. The Work's `source_rank()` is the sender."""
     if (target := member(group)) is None:
         return None
-    if detour.needed(tensor):
-        return detour.work(ops.RECV, irecv, locals())
+    if dispatch.needed(tensor):
+        return dispatch.work(ops.RECV, irecv, locals())
     peer = sender(target, "src", src, group_src)
     return cast(Work, _receive(target, adopt(tensor, "tensor", True), peer, _tag(target, tag), True))
 
@@ -89,7 +89,7 @@ class P2POp:
             raise ValueError(f"op: expected refcomm.isend or refcomm.irecv, got {op!r}")
         self.op, self.tensor, self.group, self.tag = op, tensor, group, tag
         self.peer, self.group_peer = peer, group_peer
-        if not detour.needed(tensor):
+        if not dispatch.needed(tensor):
             adopt(tensor, "tensor", op is irecv)
         if (target := member(group)) is not None:
             _tag(target, tag)
@@ -117,10 +117,12 @@ def batch_isend_irecv(p2p_op_list: Sequence[P2POp]) -> list[Work]:
         raise ValueError(
             "p2p_op_list: expected a receive for each send to this rank itself and the reverse, got an odd one"
         )
-    if detour.needed([op.tensor for op in p2p_op_list]):
+    if dispatch.needed([op.tensor for op in p2p_op_list]):
         members = [{name: getattr(op, name) for name in _MEMBER_FIELDS} for op in p2p_op_list]
         parts = [(ops.SEND if fields["op"] is isend else ops.RECV, fields) for fields in members]
-        return cast("list[Work]", detour.hand_over(detour.Call("batch_isend_irecv_", _batch, {"ops": members}, parts)))
+        return cast(
+            "list[Work]", dispatch.hand_over(dispatch.Call("batch_isend_irecv_", _batch, {"ops": members}, parts))
+        )
     calls = [(op, adopt(op.tensor, "tensor", op.op is irecv), _tag(target, op.tag)) for op in p2p_op_list]
     # The lock keeps another thread's call from taking a number in the middle of the batch.
     with target.lock:

@@ -18,11 +18,11 @@ from typing import Any
 import numpy as np
 
 import refcomm
-from refcomm.bench import output
-from refcomm.bench.cases import OPERATIONS, PING_PONG, UFUNCS, Case
 from refcomm.config import parse_size
 from refcomm.ops import ReduceOp
 from refcomm.records.model import Json
+from refcomm.tools.bench import output
+from refcomm.tools.bench.cases import OPERATIONS, PING_PONG, UFUNCS, Case
 
 _DTYPES = "int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64".split()  # noqa: SIM905
 _REDUCE_OPS = {op.name.lower(): op for op in UFUNCS}
@@ -71,7 +71,7 @@ def run(options: argparse.Namespace) -> int:
     except refcomm.DistError as error:
         _refuse(error)
         return 1
-    from refcomm.bench import timing
+    from refcomm.tools.bench import timing
 
     is_first = refcomm.get_rank() == 0
 

@@ -22,6 +22,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     # Every subcommand imports this module, and only this one should pay for the doctor's.
-    from refcomm.doctor.supervisor import Supervisor
+    from refcomm.tools.doctor.child_watcher import ChildWatcher
 
-    return Supervisor(options.timeout).run()
+    return ChildWatcher(options.timeout).run()

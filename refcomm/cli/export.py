@@ -52,9 +52,9 @@ def _write_torch(records: Run, source: Path, folder: Path) -> str:
 def _write_perfetto(records: Run, source: Path, path: Path) -> str:
     # Not at the top, which every subcommand pays for.
     from refcomm.analysis.diagnosis import diagnose
-    from refcomm.analysis.perfetto import OPENING, trace_text
     from refcomm.analysis.timing.lateness import time_run
     from refcomm.records.output import write_output
+    from refcomm.report.perfetto import OPENING, trace_text
 
     timing = time_run(records, limit=None)
     records.notes += timing.notes

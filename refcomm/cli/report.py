@@ -19,11 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     # Every subcommand's module is imported whichever is run, on each rank of `refcomm run` too.
     from refcomm.analysis.diagnosis import diagnose
-    from refcomm.analysis.page.document import OPENING, page_text
     from refcomm.analysis.sources import headline, open_run
     from refcomm.analysis.wording import printable
     from refcomm.records.folder import UnreadableRun
     from refcomm.records.output import write_output
+    from refcomm.report.page.document import OPENING, page_text
 
     try:
         folder, records = open_run(options.path)

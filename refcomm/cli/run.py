@@ -13,8 +13,8 @@ import sys
 from pathlib import Path
 
 from refcomm.cli._arguments import duration
-from refcomm.config import read_settings
-from refcomm.intercept import boot
+from refcomm.config import PACKAGE_FOLDER, read_settings
+from refcomm.integrations.mpi4py import boot
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +42,9 @@ def run(options: argparse.Namespace) -> int:
         return 2
     # Python itself starts the program, so nothing about `__main__` is imitated, and none of our imports precede it.
     path = os.environ.get("PYTHONPATH")
-    handover = json.dumps({"path": path, "settings": overrides, "strict_send": options.strict_send})
+    handover = json.dumps(
+        {"package": PACKAGE_FOLDER, "path": path, "settings": overrides, "strict_send": options.strict_send}
+    )
     search = os.pathsep.join([str(Path(boot.__file__).parent), *([path] if path else [])])
     os.execve(sys.executable, command, {**os.environ, "PYTHONPATH": search, "_REFCOMM_RUN": handover})
 

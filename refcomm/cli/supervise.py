@@ -15,11 +15,11 @@ import sys
 from pathlib import Path
 
 from refcomm import cli
-from refcomm.batch.schedulers import on_each_node
-from refcomm.batch.supervisor import Supervisor
 from refcomm.cli._arguments import duration
 from refcomm.config import read_settings
-from refcomm.monitor.log import say
+from refcomm.tools.supervise.schedulers import on_each_node
+from refcomm.tools.supervise.supervisor import Supervisor
+from refcomm.tracker.log import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

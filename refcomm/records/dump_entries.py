@@ -51,7 +51,7 @@ _MAX_ARRAYS, _MAX_AXES = 100_000, 64
 
 
 @dataclass(frozen=True)
-class Description:
+class DumpedCall:
     spec: Json
     kind: int
     # For a message: the peer as a rank in the group, or as a global one; None where the dump does not say.
@@ -64,7 +64,7 @@ class Catalogue:
     """What the tables' `spec` and `site` columns point to."""
 
     def __init__(self) -> None:
-        self.descriptions: list[Description] = []
+        self.descriptions: list[DumpedCall] = []
         self.sites: list[Json] = [{}]
         self._described: dict[bytes, int] = {}
         self._placed: dict[Hashable, int] = {}
@@ -213,7 +213,7 @@ def _ranks(text: str) -> tuple[int, ...]:
     return ranks
 
 
-def _description(name: Any, ins: Any, outs: Any, in_dtypes: Any, out_dtypes: Any, *details: Any) -> Description:
+def _description(name: Any, ins: Any, outs: Any, in_dtypes: Any, out_dtypes: Any, *details: Any) -> DumpedCall:
     if name is None:
         raise KeyError("profiling_name")
     match = _NAME.match(_text(name))
@@ -243,8 +243,8 @@ def _description(name: Any, ins: Any, outs: Any, in_dtypes: Any, out_dtypes: Any
     if spelled.startswith(("send", "recv")):
         kind = layout.SEND if spelled.startswith("send") else layout.RECV
         peer = int(peer) if peer is not None else layout.ANY_SOURCE if details and kind == layout.RECV else None
-        return Description(spec, kind, int(group_peer) if group_peer else None, peer, int(tag or 0))
-    return Description(spec, BATCH_END if spelled == "coalesced" else layout.COLLECTIVE)
+        return DumpedCall(spec, kind, int(group_peer) if group_peer else None, peer, int(tag or 0))
+    return DumpedCall(spec, BATCH_END if spelled == "coalesced" else layout.COLLECTIVE)
 
 
 def _shapes(shapes: Any) -> list[list[int]]:

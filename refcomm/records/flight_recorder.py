@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from refcomm.records import layout
-from refcomm.records.model import Call, Group, Json, Record
+from refcomm.records.model import Call, GroupRecord, Json, Record
 
 VERSION = "2.10"
 # In an export, the key of the calls that PyTorch's analyzer would misread.
@@ -50,7 +50,7 @@ def to_dump(record: Record) -> Json:
     }
 
 
-def group_status(group: Group, calls: list[Call]) -> dict[str, int]:
+def group_status(group: GroupRecord, calls: list[Call]) -> dict[str, int]:
     """The last collective that was entered, started and completed; -1 for none."""
     collectives = [call for call in calls if call.kind == layout.COLLECTIVE]
     # Open calls are never overwritten, so all that came before the oldest one on record have ended.

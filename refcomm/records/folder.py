@@ -48,8 +48,8 @@ def tagged_runs(folder: Path, tag: str) -> list[Path]:
 
 def final_place(run: Path) -> Path:
     """Where a run's records will be after the job, which is not where they are if a supervisor collects them."""
-    desk = supervision()[2]
-    return Path(desk).parent / run.name if desk else run
+    control = supervision()[2]
+    return Path(control).parent / run.name if control else run
 
 
 def record_path(folder: Path, rank: int) -> Path:

@@ -61,7 +61,7 @@ class Call:
 
 
 @dataclass(slots=True)
-class Group:
+class GroupRecord:
     name: str
     desc: str
     pg_id: int
@@ -79,7 +79,7 @@ class Record:
     state: Json = field(default_factory=dict)
     heartbeat: int = 0
     calls_made: int = 0
-    groups: dict[str, Group] = field(default_factory=dict)
+    groups: dict[str, GroupRecord] = field(default_factory=dict)
     # (group, peer) -> tag -> (sent, received)
     channels: dict[tuple[str, int], dict[int, tuple[int, int]]] = field(default_factory=dict)
     # The open calls and the last few, oldest first.
@@ -145,7 +145,7 @@ class Record:
     @classmethod
     def from_json(cls, data: Json) -> Record:
         decoded: Json = {
-            "groups": {row[0]: Group(*row[:3], unfold(row[3]), *row[4:]) for row in data["groups"]},  # type: ignore[call-arg]
+            "groups": {row[0]: GroupRecord(*row[:3], unfold(row[3]), *row[4:]) for row in data["groups"]},  # type: ignore[call-arg]
             "channels": {
                 (group, peer): {tag: tuple(counts) for tag, counts in tags} for group, peer, tags in data["channels"]
             },

@@ -12,7 +12,7 @@ import numpy as np
 
 from refcomm.ranks import MAX_WORLD_SIZE, unfold
 from refcomm.records import layout
-from refcomm.records.model import Call, Group, Json, Record
+from refcomm.records.model import Call, GroupRecord, Json, Record
 
 Source = Callable[[int, int], bytes]
 
@@ -135,7 +135,7 @@ class Reader:
             _lacks(record, "its groups or counters are incomplete")
         for item in table["groups"] if table else ():
             ranks = unfold(item["ranks"])
-            group = Group(item["name"], item["desc"], item["pg_id"], ranks, item["timeout"], item["closed"])
+            group = GroupRecord(item["name"], item["desc"], item["pg_id"], ranks, item["timeout"], item["closed"])
             record.groups[group.name] = group
             self._names[group.pg_id] = group.name
 

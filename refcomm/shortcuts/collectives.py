@@ -9,16 +9,16 @@ from types import FrameType
 from typing import Any
 
 from refcomm import ops
-from refcomm.backends.base import awaiting
+from refcomm.algorithms.transfer import Buffers
 from refcomm.buffers.adopt import adopt, adopt_all, adopt_root_list
 from refcomm.buffers.dtypes import NATIVE
+from refcomm.core.group import Group
+from refcomm.core.plan import plan_barrier
 from refcomm.ops import Op
-from refcomm.planning import plan_barrier
-from refcomm.process_group import Group
 from refcomm.records import layout
 from refcomm.records.layout import BLOCKED, COLLECTIVE, ENDED_WORD, ENTRY_WORDS, STARTED_WORD
 from refcomm.shortcuts import moves
-from refcomm.transfer import Buffers
+from refcomm.transports.base import awaiting
 
 
 def build(
@@ -41,19 +41,19 @@ def build(
     if direct is None:
         return None
 
-    tracker, ledger, watchdog, writer = group.tracker, group.ledger, group.watchdog, group.tracker.writer
+    tracker, counters, watchdog, writer = group.tracker, group.counters, group.watchdog, group.tracker.writer
     with group.lock:
-        ticket = tracker.prepare(ledger, plan, caller)
-        tracker.renew_texts(plan, ticket.site)
-        texts = plan.position, ticket.site.position
+        entry = tracker.prepare(counters, plan, caller)
+        tracker.renew_texts(plan, entry.site)
+        texts = plan.position, entry.site.position
     constant = layout.ENTRY_CONSTANTS.pack(
-        plan.balance, plan.fingerprint, *texts, -1, -1, ledger.pg_id, COLLECTIVE, BLOCKED
+        plan.balance, plan.fingerprint, *texts, -1, -1, counters.pg_id, COLLECTIVE, BLOCKED
     )
     seats = plan.ride.seats(send.shape) if plan.ride else ()
     vote = ballot.voter(plan.fingerprint, plan.balance, willing, seats) if plan.checked else None
     thread, oldest_text, spin = get_ident(), min(texts), group.progress.spin
     acquire, release, write_entry = group.lock.acquire, group.lock.release, layout.REPEATED_ENTRY.pack_into
-    words, open_calls, end, counter = writer.words, tracker.open, tracker.end, ledger.row + layout.SENT_WORD
+    words, open_calls, end, counter = writer.words, tracker.open, tracker.end, counters.row + layout.SENT_WORD
 
     def shortcut(send: Any, recv: Any) -> bool:
         request = None
@@ -62,7 +62,7 @@ def build(
             try:
                 acquire()
                 base, now = tracker.cursor, monotonic_ns()
-                if group.busy or ledger.failure or base in open_calls or get_ident() != thread:
+                if group.busy or counters.failure or base in open_calls or get_ident() != thread:
                     return False
                 if oldest_text < writer.text_floor:
                     group.shortcuts.clear()
@@ -70,40 +70,40 @@ def build(
                 # As Tracker.enter.
                 tracker.cursor = base + ENTRY_WORDS if base + ENTRY_WORDS < end else tracker.first
                 tracker.calls = serial = tracker.calls + 1
-                ledger.operations = op_id = ledger.operations + 1
-                ledger.collectives = seq = ledger.collectives + 1
-                ticket.words, ticket.base, group.busy = words, base, True
-                open_calls[base] = ticket
-                write_entry(words, 8 * base, serial, now, seq, ledger.messages, op_id, constant, serial)
+                counters.operations = op_id = counters.operations + 1
+                counters.collectives = seq = counters.collectives + 1
+                entry.words, entry.base, group.busy = words, base, True
+                open_calls[base] = entry
+                write_entry(words, 8 * base, serial, now, seq, counters.messages, op_id, constant, serial)
                 words[counter] = seq
             finally:
                 release()
             if vote is not None and not vote(send):
                 if not (spin(ballot) and ballot.agreed and ballot.blocking == willing):
-                    steps = group.steps(ticket, plan, *_adopted(op, is_root, send, recv), willing, voted=True)
-                    group.run_here(ticket, steps, True)
+                    steps = group.steps(entry, plan, *_adopted(op, is_root, send, recv), willing, voted=True)
+                    group.run_here(entry, steps, True)
                     return True
                 now = monotonic_ns()
             if now > watchdog.fresh_until:
                 group.catch_up()
-            ticket.words[ticket.base + STARTED_WORD] = now
+            entry.words[entry.base + STARTED_WORD] = now
             request = direct(send, recv)
             if request is not None and not spin(request):
-                group.run_here(ticket, awaiting([request], send, recv, direct), True)
+                group.run_here(entry, awaiting([request], send, recv, direct), True)
                 return True
             try:
                 acquire()
-                if group.queue or ticket.words is not words:
-                    group.retire(ticket, True, False)
+                if group.queue or entry.words is not words:
+                    group.retire(entry, True, False)
                 else:
-                    words[ticket.base + ENDED_WORD] = monotonic_ns()
-                    del open_calls[ticket.base]
+                    words[entry.base + ENDED_WORD] = monotonic_ns()
+                    del open_calls[entry.base]
                     group.busy = False
             finally:
                 release()
             return True
         except BaseException as raised:
-            group.give_up(ticket, raised, (send, recv, request, direct), True)
+            group.give_up(entry, raised, (send, recv, request, direct), True)
             raise
 
     return shortcut

@@ -14,10 +14,10 @@ from typing import Any
 
 from numpy import may_share_memory, ndarray
 
-from refcomm.monitor.sites import is_own
+from refcomm.core.group import Group
 from refcomm.ops import Op
-from refcomm.process_group import Group
 from refcomm.shortcuts import collectives, messages
+from refcomm.tracker.sites import is_own
 
 Shortcut = Callable[..., Any]
 

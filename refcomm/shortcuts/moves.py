@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from refcomm.backends.base import Direct, Request, Then
+from refcomm.algorithms.riding import Ride
+from refcomm.algorithms.transfer import COLLECTIVE_TAG, Movement, Reduction, chunk_length
 from refcomm.buffers.buffer import share_memory
 from refcomm.buffers.dtypes import Array
 from refcomm.buffers.scratch import Packing, Scratch
+from refcomm.core.plan import Plan
 from refcomm.ops import Op
-from refcomm.planning import Plan
-from refcomm.riding import Ride
-from refcomm.transfer import COLLECTIVE_TAG, Movement, Reduction, chunk_length
+from refcomm.transports.base import Direct, Request, Then
 
 if TYPE_CHECKING:
-    from refcomm.backends.mpi import MpiBackend
+    from refcomm.transports.mpi import MpiBackend
 
 
 def bind(op: Op, plan: Plan, send: Any, recv: Any, blocking: bool, scratch: Scratch) -> Direct | None:

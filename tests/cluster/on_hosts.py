@@ -59,7 +59,7 @@ def test_records_that_were_asked_for_are_collected_from_a_healthy_job(tmp_path):
     assert jobs.analyze(tmp_path / "kept")["findings"] == [] and (tmp_path / "left").read_text() == ""
 
 
-def test_a_node_without_a_keeper_keeps_its_records_and_the_log_says_so(tmp_path):
+def test_a_node_without_a_monitor_keeps_its_records_and_the_log_says_so(tmp_path):
     with start(tmp_path, "mismatch", 3, options=["--each-node", "env"]) as job:
         assert job.wait().status != 0 and f"look on their nodes, in {LOCAL}/refcomm-" in job.output
     assert (tmp_path / "left").read_text().count(".rec\n") == 2

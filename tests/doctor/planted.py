@@ -6,7 +6,7 @@ import signal
 import sys
 
 from refcomm.cli import main
-from refcomm.doctor import examiner, surroundings
+from refcomm.tools.doctor import examiner, surroundings
 
 fault, victim, *options = sys.argv[1:]
 rank = surroundings.first_facts().rank

@@ -5,11 +5,11 @@ import importlib.metadata
 
 import pytest
 
-from refcomm.doctor import facts as steps
-from refcomm.doctor import surroundings
-from refcomm.doctor.facts import Examination, Mishap
-from refcomm.doctor.judgement import exit_status, judge, may_run_collective
-from refcomm.doctor.report import report
+from refcomm.tools.doctor import facts as steps
+from refcomm.tools.doctor import surroundings
+from refcomm.tools.doctor.facts import Examination, Mishap
+from refcomm.tools.doctor.judgement import exit_status, judge, may_run_collective
+from refcomm.tools.doctor.report import report
 
 
 def healthy(rank, size, environ=(), **changes):

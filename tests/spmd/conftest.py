@@ -8,7 +8,7 @@ import pytest
 from mpi4py import MPI
 
 import refcomm as dist
-from refcomm.backends import awareness
+from refcomm.transports import awareness
 from tests.gpu import simulated
 from tests.spmd.oracle import ARRAYS
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import refcomm as dist
-from refcomm.world import current
+from refcomm.runtime.world import current
 
 X = np.zeros(4, np.float32)
 OPS = dist.ReduceOp

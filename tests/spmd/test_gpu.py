@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import refcomm as dist
-from refcomm.backends import staging
 from refcomm.buffers import cuda, device, pinned
+from refcomm.transports import staging
 from tests.gpu import simulated
 from tests.gpu.arrays import Interface, streams
 from tests.spmd import oracle

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import refcomm as dist
-from refcomm.process_group import Group
+from refcomm.core.group import Group
 from tests.spmd import oracle
 from tests.spmd.calls import MOVING, REDUCING, Call
 

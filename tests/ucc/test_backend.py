@@ -1,6 +1,6 @@
 import re
 
-from refcomm.backends.ucc.table import TABLE
+from refcomm.transports.ucc.table import TABLE
 from tests import jobs
 
 EVERY_CALL = """

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from refcomm.backends.ucc import binding
+from refcomm.transports.ucc import binding
 
 STRUCTS = ["LibParams", "OobColl", "ContextParams", "TeamParams", "CollBufferInfo", "CollBufferInfoV", "CollArgs"]
 RENAMED = {"PRODUCT": "PROD", "complex64": "float32_complex", "complex128": "float64_complex", "cpu": "host"}

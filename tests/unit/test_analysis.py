@@ -7,8 +7,8 @@ import pytest
 
 from refcomm.analysis.diagnosis import diagnose
 from refcomm.analysis.finding import Finding
-from refcomm.monitor.failure import local_failure
 from refcomm.records.folder import load_run
+from refcomm.tracker.failure import local_failure
 from tests import generator
 from tests.simulation import SECOND, enter, new_tracker, simulate
 
@@ -44,13 +44,13 @@ class World:
         epoch = time.monotonic_ns()
         self.folder = folder
         self.trackers = [new_tracker(folder, rank, size, epoch=epoch) for rank in range(size)]
-        self.ledgers = [tracker.open_group("0", "default_pg", range(size), 1800.0) for tracker in self.trackers]
+        self.groups = [tracker.open_group("0", "default_pg", range(size), 1800.0) for tracker in self.trackers]
 
     def enter(self, ranks, op, done=False, **details):
         for rank in ranks:
-            ticket = enter(self.trackers[rank], self.ledgers[rank], op, **details)
+            entry = enter(self.trackers[rank], self.groups[rank], op, **details)
             if done:
-                self.trackers[rank].leave(ticket)
+                self.trackers[rank].leave(entry)
 
     def end(self, after, how="terminated", **others):
         """`others` maps "r3" to that rank's own ending, or to None for a rank that left no mark."""
@@ -135,7 +135,7 @@ def test_a_late_call_on_a_broken_group_is_no_second_fault(tmp_path):
     """Open MPI wakes a stopped rank as it ends the job, and that rank may enter its call before it hears anything."""
     world = World(tmp_path, 2)
     peer, verdict = world.trackers[1], Finding("unresponsive", [0], "rank 0 is stopped", [1], "0")
-    peer.leave(enter(peer, world.ledgers[1], "all_reduce"), failed=True)
+    peer.leave(enter(peer, world.groups[1], "all_reduce"), failed=True)
     peer.break_group(local_failure("0", "DistTimeoutError", verdict, None))
     peer.note(ending={"how": "raised", "error": "DistTimeoutError", "where": "program.py:1", "culprits": "0"})
     world.enter([0], "all_reduce")

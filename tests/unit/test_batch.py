@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from refcomm.batch.node import Node
 from refcomm.config import read_settings, supervised_environment
-from refcomm.records.desk import ASK, Desk
+from refcomm.records.control_folder import ASK, ControlFolder
 from refcomm.records.folder import new_run_id, tagged_runs
+from refcomm.tools.supervise.node import Host
 from tests import jobs
 from tests.simulation import new_tracker
 
@@ -35,22 +35,22 @@ def test_a_job_knows_its_runs_from_those_of_others(tmp_path):
 
 @pytest.mark.parametrize("given", [{}, {"REFCOMM_DIR": "/shared"}])
 def test_ranks_need_only_the_supervisors_variable(given, tmp_path):
-    desk, local = tmp_path / "it's a desk", tmp_path / "é $x"
-    settings = read_settings(supervised_environment(read_settings(given), desk, local))
-    assert (settings.desk, settings.directory, settings.keep_records) == (desk, local, bool(given))
+    control, local = tmp_path / "it's a control folder", tmp_path / "é $x"
+    settings = read_settings(supervised_environment(read_settings(given), control, local))
+    assert (settings.control, settings.directory, settings.keep_records) == (control, local, bool(given))
 
 
 def test_a_note_is_taken_once(tmp_path):
-    desk = Desk(tmp_path)
-    desk.put(ASK)
-    assert [desk.take(ASK), desk.take(ASK)] == [True, False]
+    control = ControlFolder(tmp_path)
+    control.put(ASK)
+    assert [control.take(ASK), control.take(ASK)] == [True, False]
 
 
 def test_collecting_copies_exactly_and_loses_nothing_if_it_fails(tmp_path):
     run = tmp_path / "local" / new_run_id({}, "0badcafe")
     new_tracker(run, 0, 1).writer.close()
     original = (run / "rank-0.rec").read_bytes()
-    node = Node(run.parent, "0badcafe")
+    node = Host(run.parent, "0badcafe")
     (tmp_path / "file").touch()
     with pytest.raises(OSError):
         node.collect(tmp_path / "file")
@@ -66,7 +66,7 @@ def test_collecting_copies_exactly_and_loses_nothing_if_it_fails(tmp_path):
         (["no-such-launcher"], 2, "No such file or directory: 'no-such-launcher'"),
         (["--local-dir", "node", "true"], 2, "--local-dir needs --each-node"),
         (["--local-dir", "/dev/null/x", "--each-node", "env", "true"], 2, "Not a directory: '/dev/null/x"),
-        (["--local-dir", ".", "--each-node", "false", "true"], 0, "keeper on each node has failed"),
+        (["--local-dir", ".", "--each-node", "false", "true"], 0, "host monitor on each node has failed"),
         (["sh", "-c", "exit 7"], 7, "status 7 and left no records"),
         (["--", "sh", "-c", "kill -9 $$"], 137, "status 137"),
     ],

@@ -119,15 +119,15 @@ def test_a_half_written_entry_is_left_out(tmp_path):
 def test_the_file_is_bounded_and_open_calls_outnumbering_the_ring_are_kept(tmp_path):
     tracker = new_tracker(tmp_path, 0, 2, ring=4)
     size, world = tracker.writer.path.stat().st_size, tracker.open_group("0", "default_pg", [0, 1], 1.0)
-    tickets = [enter(tracker, world, "recv", peer=1, tag=tag) for tag in range(6)]
+    entries = [enter(tracker, world, "recv", peer=1, tag=tag) for tag in range(6)]
     for tag in range(10_000):
         tracker.leave(enter(tracker, world, "send", length=tag, peer=1, tag=tag))
     record = tracker.read(whole=False)
     assert [(call.op, call.tag) for call in record.calls if call.is_open] == [("recv", tag) for tag in range(6)]
     assert sum(sent for sent, _ in record.channels["0", 1].values()) == 10_000
-    for ticket in tickets:
-        tracker.leave(ticket)
-    assert not tracker.open_tickets() and tracker.writer.path.stat().st_size == size
+    for entry in entries:
+        tracker.leave(entry)
+    assert not tracker.open_entries() and tracker.writer.path.stat().st_size == size
 
 
 def test_a_full_disk_leaves_the_record_in_memory(tmp_path, monkeypatch):

@@ -4,10 +4,10 @@ import pickle
 import pytest
 
 import refcomm
-from refcomm.backends.startup import split_world_problem
 from refcomm.config import read_settings
-from refcomm.monitor.election import candidates
 from refcomm.ranks import fold, unfold
+from refcomm.transports.startup import split_world_problem
+from refcomm.watchdog.election import candidates
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from tests import jobs
 THREADS = """
 import threading, time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from refcomm.monitor.threads import count_user_threads
+from refcomm.watchdog.threads import count_user_threads
 
 def settles_at(expected):
     while count_user_threads() != expected:
@@ -36,8 +36,8 @@ never.set()
 FINALIZERS = """
 import atexit, sys, types
 atexit.register(print, "handler")
-from refcomm.monitor.finalizers import run_communicating_finalizers
-from refcomm.monitor.teardown import after_exit_handlers
+from refcomm.runtime.finalizers import run_communicating_finalizers
+from refcomm.runtime.teardown import after_exit_handlers
 
 def thing(name, imports, body):
     sys.modules[name] = module = types.ModuleType(name)
@@ -57,8 +57,8 @@ after_exit_handlers(lambda: print("finished"))
 # Plain Python never finalizes these globals, and joining the thread would hang.
 DAEMON = """
 import mpi4py, threading, time
-from refcomm.monitor.finalizers import run_communicating_finalizers
-from refcomm.monitor.teardown import after_exit_handlers
+from refcomm.runtime.finalizers import run_communicating_finalizers
+from refcomm.runtime.teardown import after_exit_handlers
 
 class Prefetcher:
     def __del__(self):

@@ -18,7 +18,7 @@ _BITS = re.compile(r"[a-zA-Z_]+(\d+)(_\w+)?")
 
 
 @dataclass
-class Site:
+class LineTotals:
     """One operation at one line. Times and bytes are sums over all ranks."""
 
     op: str
@@ -52,7 +52,7 @@ def call_bytes(call: Call, group_size: int) -> float:
     return sum(map(math.prod, shapes)) * bits / 8 if shapes else math.nan
 
 
-def find_sites(timing: Timing, awaited: Mapping[int, Sequence[int]]) -> list[Site]:
+def find_sites(timing: Timing, awaited: Mapping[int, Sequence[int]]) -> list[LineTotals]:
     """`awaited` gives the ranks that unfinished calls waited for, by row."""
     table = timing.table
     sites, index, sizes = _describe(table)
@@ -79,9 +79,9 @@ def find_sites(timing: Timing, awaited: Mapping[int, Sequence[int]]) -> list[Sit
     return sites
 
 
-def _describe(table: CallTable) -> tuple[list[Site], Column, Column]:
+def _describe(table: CallTable) -> tuple[list[LineTotals], Column, Column]:
     """Reads as few texts as it can: a collective with an agreed shape is the same on every rank."""
-    sites: dict[tuple[str, object, object], tuple[int, Site]] = {}
+    sites: dict[tuple[str, object, object], tuple[int, LineTotals]] = {}
     agreed: dict[tuple[int, int], tuple[str, object, float]] = {}
     index, sizes = np.zeros(len(table), np.int64), np.zeros(len(table))
     for rank, rows in table.rows_of.items():
@@ -102,7 +102,7 @@ def _describe(table: CallTable) -> tuple[list[Site], Column, Column]:
             (op, label, size), frame = what, frames[line]
             place = op, frame.get("filename"), frame.get("line")
             if place not in sites:
-                sites[place] = len(sites), Site(op, frame, {})
+                sites[place] = len(sites), LineTotals(op, frame, {})
             number, site = sites[place]
             if label is not None:
                 site.labels[str(label)] = None

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from refcomm.records import layout
 from refcomm.records.dump_entries import COMPLETED, GIVEN_UP
-from refcomm.records.model import Call, Group, Record, Run
+from refcomm.records.model import Call, GroupRecord, Record, Run
 
 Column = NDArray[Any]
 
@@ -24,7 +24,7 @@ class CallTable:
     """One row for each call, by rank and then in the rank's order. Times are seconds, on the rank's own clock."""
 
     run: Run
-    groups: list[Group]
+    groups: list[GroupRecord]
     rows_of: dict[int, slice]
     # For each rank whose earlier calls are lacking, the row from which none is.
     whole_from: dict[int, int]
@@ -76,7 +76,7 @@ def tabulate(run: Run, limit: int | None = None) -> CallTable:
     share = None if limit is None else max(_FEWEST_CALLS, limit // len(run.records))
     # Dumps give wall-clock times, which are too large for a float to hold exactly.
     origin = min((int(r.entries["created"].min()) for r in run.records.values() if len(r.entries)), default=0)
-    groups: dict[tuple[str, tuple[int, ...]], tuple[int, Group]] = {}
+    groups: dict[tuple[str, tuple[int, ...]], tuple[int, GroupRecord]] = {}
     parts, rows_of, whole_from, count = [], {}, {}, 0
     for rank, record in run.records.items():
         entries = record.entries

@@ -1,1 +1,0 @@
-"""The libraries that move data. A backend translates and posts; it holds no policy."""

@@ -1,0 +1,1 @@
+"""The one path of every call: view, plan, begin, check, start, end."""

@@ -1,0 +1,159 @@
+"""Keeps pending calls moving: on whichever thread waits, and on a thread of its own while none does."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from refcomm.errors import DistBackendError
+from refcomm.transports.base import Request
+from refcomm.watchdog.threads import start_thread
+
+_SPINS, _OVERSUBSCRIBED_SPINS = range(1000), range(100)
+# How long a waiter stays on the processor after the last sign of movement.
+_YIELD_FOR, _YIELD_WHILE_TRANSFERRING = 0.002, 0.1
+_LONGEST_NAP, _LONGEST_BACKGROUND_NAP = 0.004, 0.02
+_SWEEP_EVERY = 0.0002
+_LINGER = 0.05
+# How long the progress thread stays alert after the last sign of movement.
+_ALERT_FOR = 0.002
+
+
+class Task(Protocol):
+    _done: bool
+
+    def _advance(self) -> bool:
+        """Do what can be done without waiting. True if anything was."""
+
+    def _is_transferring(self) -> bool:
+        """Whether the library has data to move, which it does only when polled."""
+
+
+class Progress:
+    """`poke` drives MPI, which the user's own requests may need. `oversubscribed` means more ranks than processors."""
+
+    def __init__(self, poke: Callable[[], object], threaded: bool, oversubscribed: bool) -> None:
+        self._poke = poke
+        self.oversubscribed = oversubscribed
+        # Each group's oldest collective, and every send and receive.
+        self.active: dict[Task, None] = {}
+        self._waiters: list[None] = []
+        self._wake = threading.Event()
+        self._stopping = False
+        self._thread = start_thread("progress", self._run) if threaded else None
+
+    def add(self, task: Task) -> None:
+        self.active[task] = None
+        if not self._wake.is_set():
+            self._wake.set()
+
+    def spin(self, request: Request) -> bool:
+        """Poll briefly, for the common case that the peers are about to arrive."""
+        test = request.Test
+        if test():
+            return True
+        if self.oversubscribed:
+            for _ in _OVERSUBSCRIBED_SPINS:
+                os.sched_yield()
+                if test():
+                    return True
+            return False
+        for _ in _SPINS:  # noqa: SIM110
+            if test():
+                return True
+        return False
+
+    def wait(self, task: Task, first: Callable[[], Task], deadline: float) -> None:
+        """Return when `task` is done or `deadline` has passed. `first` gives the task that it is queued behind."""
+        moved_at = sweep_at = time.monotonic()
+        sweep_at += _SWEEP_EVERY
+        self._waiters.append(None)
+        try:
+            while not task._done:
+                if self._stopping:
+                    self._park()
+                current = first()
+                moved = current._advance()
+                now = time.monotonic()
+                if now >= sweep_at and not task._done:
+                    moved |= self.sweep()
+                    # Many pending calls make a sweep long, and must not take this call's time.
+                    sweep_at = now + max(_SWEEP_EVERY, 10 * (time.monotonic() - now))
+                if moved:
+                    moved_at = now
+                    continue
+                if now >= deadline:
+                    return
+                idle, transferring = now - moved_at, current._is_transferring()
+                if idle < (_YIELD_WHILE_TRANSFERRING if transferring else _YIELD_FOR):
+                    os.sched_yield()
+                else:
+                    time.sleep(min(idle / 100, _LONGEST_NAP / 4 if transferring else _LONGEST_NAP))
+        finally:
+            self._waiters.pop()
+
+    def _park(self) -> None:
+        """The run is over, and a thread of the program's is still waiting for a message."""
+        if not threading.current_thread().daemon:
+            raise DistBackendError("the run has ended while this call was waiting")
+        self._waiters.pop()
+        threading.Event().wait()
+
+    def sweep(self) -> bool:
+        self._poke()
+        moved = False
+        for task in self.active.copy():
+            moved |= task._advance()
+        return moved
+
+    def stop(self) -> None:
+        """After this, no thread of this object is inside MPI. Calls that are still pending keep their buffers."""
+        self._stopping = True
+        self._wake.set()
+        if self._thread is not None and self._thread is not threading.current_thread():
+            self._thread.join(5)
+        deadline = time.monotonic() + 1
+        while self._waiters and time.monotonic() < deadline:
+            time.sleep(0.001)
+        if self.active:
+            keep_for_ever(self.active.copy())
+
+    def _run(self) -> None:
+        tasks: list[Task]
+        moved_at = time.monotonic()
+        while not self._stopping:
+            began = time.monotonic()
+            if not self.active and began - moved_at > _LINGER:
+                # They hold the program's arrays, and the wait may be long.
+                tasks = []
+                self._wake.clear()
+                if not self.active and not self._stopping:
+                    self._wake.wait()
+                moved_at = time.monotonic()
+                continue
+            tasks = [] if self._waiters else list(self.active.copy())
+            if tasks and self.sweep():
+                moved_at = began
+            idle, cost = began - moved_at, time.monotonic() - began
+            transferring = idle < 1 and any(task._is_transferring() for task in tasks[:8])
+            if tasks and idle < _ALERT_FOR and not self.oversubscribed:
+                # A transfer needs several polls for each segment, and the shortest sleep takes longer than most.
+                if transferring:
+                    os.sched_yield()
+                else:
+                    time.sleep(idle / 10)
+            elif transferring:
+                time.sleep(idle / 100)
+            else:
+                time.sleep(
+                    max(min(0.001 + idle / 50, _LONGEST_BACKGROUND_NAP), min(100 * cost, 0.1) * (idle > _LINGER))
+                )
+
+
+def keep_for_ever(owner: object) -> None:
+    """A library cannot cancel a collective, and may write to its buffers as late as MPI_Finalize."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))

@@ -1,0 +1,1 @@
+"""Puts other libraries' calls on refcomm."""

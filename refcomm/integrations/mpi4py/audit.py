@@ -1,0 +1,177 @@
+"""The comparison at the job's end, which finds the mismatches that MPI let pass."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from mpi4py import MPI
+
+from refcomm.analysis import agreement, transfers
+from refcomm.analysis.finding import Finding
+from refcomm.integrations.mpi4py.communicators import Communicator
+from refcomm.integrations.mpi4py.history import PAGE, Flow, Page, unpack
+from refcomm.ranks import name_ranks
+from refcomm.records.model import place
+
+_PAGES_AT_ONCE = 8
+_SILENT = "\n  it completed without an error, so its results may be wrong"
+
+
+class _Summary(NamedTuple):
+    calls: int
+    last_meeting: int
+    is_uncertain: bool
+    pages: list[Page]
+
+
+class Audit:
+    """Every rank runs it. The first member of each group compares its collectives, and each receiver its messages."""
+
+    def __init__(self, comm: MPI.Intracomm, groups: dict[str, Communicator], all_finished: bool) -> None:
+        self._comm = comm
+        self._rank = comm.Get_rank()
+        self._groups = groups
+        self._all_finished = all_finished
+        self.findings: list[Finding] = []
+        self.warnings: list[str] = []
+
+    def run(self) -> None:
+        self._compare_collectives()
+        self._compare_messages()
+
+    def _exchange(self, parcels: dict[int, list[Any]]) -> Iterator[tuple[int, Any]]:
+        arrived = self._comm.alltoall([parcels.get(rank, []) for rank in range(self._comm.Get_size())])
+        return ((sender, item) for sender, items in enumerate(arrived) for item in items)
+
+    def _compare_collectives(self) -> None:
+        parcels = defaultdict(list)
+        for name, group in self._groups.items():
+            history = group.history
+            summary = _Summary(history.calls, history.last_meeting, group.is_uncertain, history.pages)
+            parcels[group.counters.ranks[0]].append((name, summary))
+        summaries: dict[str, dict[int, _Summary]] = defaultdict(dict)
+        for sender, (name, summary) in self._exchange(parcels):
+            summaries[name][sender] = summary
+        suspects = [(name, page) for name, views in summaries.items() for page in self._suspect_pages(name, views)]
+
+        while any(self._comm.allgather(bool(suspects))):
+            batch, suspects = suspects[:_PAGES_AT_ONCE], suspects[_PAGES_AT_ONCE:]
+            texts = self._fetch(batch)
+            settled: set[str] = set()
+            for name, page in batch:
+                # After one mismatch the group is out of step, and the rest are echoes.
+                if name not in settled and self._compare_page(name, page, texts[name, page], summaries[name]):
+                    settled.add(name)
+            suspects = [suspect for suspect in suspects if suspect[0] not in settled and len(self.findings) < 3]
+
+    def _suspect_pages(self, name: str, views: dict[int, _Summary]) -> Iterator[int]:
+        group = self._groups.get(name)
+        if not group or len(views) < len(group.counters.ranks) or any(view.is_uncertain for view in views.values()):
+            return
+        fewest = min(view.calls for view in views.values())
+        if self._all_finished and any(view.last_meeting > fewest for view in views.values()):
+            behind = [rank for rank, view in views.items() if view.calls == fewest]
+            self.warnings.append(
+                f"the collectives on {group.counters.about} were not compared, because {name_ranks(behind)} "
+                "took part in some through MPI that refcomm cannot see."
+            )
+            return
+        for index in range(max(len(view.pages) for view in views.values())):
+            pages = [view.pages[index] for view in views.values() if index < len(view.pages)]
+            if len(pages) < len(views):
+                yield index
+                return
+            if len({page.digest for page in pages}) > 1 or sum(page.balance for page in pages) % agreement.MODULUS:
+                yield index
+
+    def _fetch(self, batch: list[tuple[str, int]]) -> dict[tuple[str, int], dict[int, bytes | None]]:
+        questions, answers = defaultdict(list), defaultdict(list)
+        for name, page in batch:
+            for rank in self._groups[name].counters.ranks:
+                questions[rank].append((name, page))
+        for asker, (name, page) in self._exchange(questions):
+            kept = self._groups[name].history.texts
+            answers[asker].append((name, page, kept[page] if page < len(kept) else b""))
+        texts: dict[tuple[str, int], dict[int, bytes | None]] = defaultdict(dict)
+        for sender, (name, page, text) in self._exchange(answers):
+            texts[name, page][sender] = text
+        return texts
+
+    def _compare_page(self, name: str, page: int, texts: dict[int, bytes | None], views: dict[int, _Summary]) -> bool:
+        """Whether anything was found."""
+        counters, first = self._groups[name].counters, page * PAGE + 1
+        if None in texts.values():
+            if len({view.calls for view in views.values()}) > 1 or any(v.pages[page].lenient for v in views.values()):
+                return False
+            last = min(first + PAGE - 1, views[self._rank].calls)
+            message = f"mismatch among collectives #{first} to #{last} on {counters.about}; --check will name the call."
+            self.findings.append(Finding("mismatch", [], message + _SILENT, group=name))
+            return True
+        calls = {rank: unpack(text) if text else [] for rank, text in texts.items()}
+        compared = set()
+        for offset, row in enumerate(zip(*calls.values(), strict=False)):
+            if (key := tuple(map(id, row))) in compared:
+                continue
+            compared.add(key)
+            sides = dict(zip(calls, row, strict=True))
+            if finding := agreement.compare(sides, counters.ranks, name, counters.about, first + offset):
+                finding.message += _SILENT * self._all_finished
+                self.findings.append(finding)
+                return True
+        common = min(map(len, calls.values()))
+        ahead = [rank for rank, sides in calls.items() if len(sides) > common]
+        if ahead and self._all_finished:
+            extra = calls[ahead[0]][common]
+            self.warnings.append(
+                f"{name_ranks(ahead)} made {extra.spec['op']} #{first + common} on {counters.about} at "
+                f"{place(extra.site)}, and {name_ranks([rank for rank in calls if rank not in ahead])} never did."
+            )
+        return bool(ahead)
+
+    def _compare_messages(self) -> None:
+        parcels = defaultdict(list)
+        for name, group in self._groups.items():
+            for (rank, tag), flow in group.outbound.items():
+                if set(flow.totals) != {transfers.RAW}:
+                    parcels[group.peers[rank]].append((name, tag, flow))
+        for sender, (name, tag, sent) in self._exchange(parcels):
+            known = self._groups.get(name)
+            received = known and known.inbound.get((known.peers.index(sender), tag))
+            if known and received and (clash := _clash(sent, received)):
+                (sent_type, sent_at), (received_type, received_at) = clash
+                message = (
+                    f"mismatch in dtype in a message with tag {tag} on {known.counters.about}.\n"
+                    f"  rank {sender} sent {sent_type} at {sent_at}\n"
+                    f"  rank {self._rank} received it as {received_type} at {received_at}{_SILENT}"
+                )
+                where = {str(self._rank): received_at, str(sender): sent_at}
+                self.findings.append(Finding("mismatch", [sender], message, [], name, None, "recv", where, "dtype"))
+
+
+def _clash(sent: Flow, received: Flow) -> tuple[tuple[str, str], tuple[str, str]] | None:
+    """The type and line of a send and of a receive that took its message as another type."""
+    if received.since > sent.since:
+        # Some of the messages came from code that is not tracked.
+        return None
+    if sent.in_order and received.in_order and sent.since == received.since:
+        limit = min(sent.known_until, received.known_until)
+        for number in sorted({run[0] for run in (*sent.runs, *received.runs) if run[0] <= limit}):
+            one, other = (max(run for run in flow.runs if run[0] <= number)[1:] for flow in (sent, received))
+            if _conflict(one[0], other[0]):
+                return one, other
+    # In whatever order they were matched, there must have been enough messages of each type that was received.
+    for dtype, count in received.totals.items():
+        others = Counter({kind: total for kind, total in sent.totals.items() if _conflict(kind, dtype)})
+        if count > sent.since - others.total():
+            kind = max(others, key=lambda kind: others[kind] - received.totals.get(kind, 0))
+            return (kind, sent.places[kind]), (dtype, received.places[dtype])
+    return None
+
+
+def _conflict(sent: str, received: str) -> bool:
+    # A receive may be longer than its message, so a mixed type may be filled only in part.
+    if transfers.RAW in (sent, received) or "{" in sent + received:
+        return False
+    return transfers.moved_as(sent) != transfers.moved_as(received)

@@ -1,0 +1,73 @@
+"""Runs before the program: removes the traces of `refcomm run`, and waits for mpi4py.MPI to be imported.
+
+Until then it imports neither refcomm nor NumPy, whose settings the program may be about to choose.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_HERE = os.path.dirname(__file__)
+
+
+class _Ambush:
+    """An import finder that lets the others find mpi4py.MPI, and starts tracking once it is loaded."""
+
+    def __init__(self, handover: dict[str, Any]) -> None:
+        self._handover = handover
+        self._pid = os.getpid()
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != "mpi4py.MPI" or os.getpid() != self._pid:
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec is None or spec.loader is None:
+            return spec
+        loader: Any = spec.loader
+
+        def load_and_track(module: ModuleType) -> None:
+            del loader.exec_module
+            loader.exec_module(module)
+            sys.meta_path.remove(self)
+            self._track()
+
+        loader.exec_module = load_and_track
+        return spec
+
+    def _track(self) -> None:
+        if "refcomm" not in sys.modules:
+            # The copy that the command came from, which need not be on the program's path.
+            start = os.path.join(self._handover["package"], "__init__.py")
+            spec: Any = importlib.util.spec_from_file_location("refcomm", start)
+            sys.modules["refcomm"] = package = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(package)
+        from refcomm.integrations.mpi4py.start import track
+
+        track(self._handover["settings"], self._handover["strict_send"])
+
+
+def _take_over(handover: dict[str, Any]) -> None:
+    sys.path.remove(_HERE)
+    if handover["path"] is None:
+        del os.environ["PYTHONPATH"]
+    else:
+        os.environ["PYTHONPATH"] = handover["path"]
+    sys.meta_path.insert(0, _Ambush(handover))
+    # This module has hidden the installation's own of the same name.
+    own = sys.modules.pop(__name__)
+    try:
+        if importlib.util.find_spec(__name__):
+            importlib.import_module(__name__)
+    finally:
+        sys.modules.setdefault(__name__, own)
+
+
+if __name__ == "sitecustomize":
+    _take_over(json.loads(os.environ.pop("_REFCOMM_RUN")))

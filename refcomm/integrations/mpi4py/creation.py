@@ -1,0 +1,139 @@
+"""Tracks the making and freeing of communicators, and gives each a name that its members arrive at alike."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from mpi4py import MPI
+
+from refcomm.integrations.mpi4py.check import Check
+from refcomm.integrations.mpi4py.collectives import meet_before_duplicating, tracked
+from refcomm.integrations.mpi4py.communicators import global_ranks
+from refcomm.integrations.mpi4py.interceptor import Interceptor, caller
+from refcomm.integrations.mpi4py.patching import Method, patch
+from refcomm.integrations.mpi4py.pending import Pending
+from refcomm.integrations.mpi4py.plans import TrackedCall
+from refcomm.integrations.mpi4py.specs import Collective
+from refcomm.records.layout import BLOCKED, COLLECTIVE, UNWATCHED
+from refcomm.tracker.sites import is_own
+
+_CONSTRUCTORS: dict[type, tuple[str, ...]] = {
+    MPI.Comm: ("Clone", "Dup", "Dup_with_info", "Create", "Split", "Split_type"),
+    MPI.Intracomm: ("Create_cart", "Create_graph", "Create_dist_graph", "Create_dist_graph_adjacent"),
+    MPI.Cartcomm: ("Sub",),
+    MPI.Intercomm: ("Merge",),
+}
+
+
+def install(interceptor: Interceptor, pending: Pending, check: Check | None) -> None:
+    groups = interceptor.groups
+
+    def adopt(comm: Any, entry: TrackedCall, parent: Any) -> None:
+        name, op = entry.plan.group.name_child(), entry.signature.spec["op"]
+        size = len(entry.counters.ranks)
+        interceptor.leave(entry)
+        if comm and (members := groups.members(comm)):
+            # One call can make several communicators, which share no member.
+            name += f"r{min(members[0])}" if len(members[0]) < size else ""
+            groups.attach(comm, groups.open(name, op, *members))
+
+    def adopt_later(result: Any, entry: TrackedCall, parent: Any) -> None:
+        comm, request = result
+        # A program that also uses refcomm's own API has those calls tracked there.
+        if not is_own(caller(2).f_code.co_filename):
+            group = groups.open(entry.plan.group.name_child(), "Idup", entry.counters.ranks, entry.plan.group.peers)
+            groups.by_handle[comm.handle] = group
+            entry.is_plain, entry.then = False, lambda: groups.attach(comm, group) if comm else None
+        pending.add(request, entry)
+
+    for cls, names in _CONSTRUCTORS.items():
+        for name in names:
+            op = "Dup" if name in ("Clone", "Dup_with_info") else name
+            patch(cls, name, tracked, interceptor, check, Collective(op, op), adopt)
+    for name in ("Idup", "Idup_with_info"):
+        patch(MPI.Comm, name, tracked, interceptor, check, Collective("Idup", "Idup"), adopt_later, UNWATCHED)
+    patch(MPI.Intracomm, "Create_group", _among_members, interceptor)
+    patch(MPI.Intracomm, "Create_intercomm", _between_groups, interceptor, check)
+    for name in ("Free", "Disconnect"):
+        patch(MPI.Comm, name, _freeing, interceptor)
+    for name in ("_commctx_intra", "_commctx_inter"):
+        if hasattr(MPI, name):
+            setattr(MPI, name, _private_duplicate(getattr(MPI, name), interceptor, check))
+
+
+def _among_members(method: Method, interceptor: Interceptor) -> Method:
+    """Only the members call Create_group, so it is the new group's first call and none of the parent's."""
+    groups = interceptor.groups
+
+    def wrapper(self: Any, group: Any, tag: Any = 0) -> Any:
+        parent = groups.by_handle.get(self.handle)
+        ranks = global_ranks(group) if parent and isinstance(group, MPI.Group) and group else None
+        if not parent or not ranks or interceptor.tracker.rank not in ranks:
+            return interceptor.unseen("Create_group", method, (self, group, tag), {})
+        made = groups.open(groups.name_by_members(parent.counters.name, ranks, str(tag)), "Create_group", ranks)
+        entry = interceptor.plan(
+            made, (), lambda: {"op": "Create_group", "backend": "mpi"}, BLOCKED, COLLECTIVE
+        ).begin()
+        try:
+            comm = method(self, group, tag)
+        except BaseException:
+            interceptor.fail(entry)
+            groups.close(made)
+            raise
+        interceptor.leave(entry)
+        groups.attach(comm, made)
+        return comm
+
+    return wrapper
+
+
+def _between_groups(method: Method, interceptor: Interceptor, check: Check | None) -> Method:
+    groups = interceptor.groups
+    make = tracked(method, interceptor, check, Collective("Create_intercomm", "Create_intercomm"))
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        comm = make(*args, **kwargs)
+        # Whether or not this side's parent is tracked, since the other side's may be.
+        if comm and interceptor.is_active and (members := groups.members(comm)):
+            sides = members[0], members[0].index(members[1][0]) or len(members[1])
+            groups.attach(comm, groups.open(groups.name_by_members(sides), "Create_intercomm", *members))
+        return comm
+
+    return wrapper
+
+
+def _freeing(method: Method, interceptor: Interceptor) -> Method:
+    def wrapper(self: Any) -> None:
+        handle = self.handle
+        group = interceptor.groups.by_handle.get(handle)
+        if method.__name__ == "Free":
+            method(self)
+        else:
+            interceptor.unseen(method.__name__, method, (self,), {})
+        # MPI may put off its own notice while requests are pending. Another thread may have the handle by now.
+        if group is not None and interceptor.groups.by_handle.get(handle) is group:
+            interceptor.groups.forget(handle)
+
+    return wrapper
+
+
+def _private_duplicate(function: Method, interceptor: Interceptor, check: Check | None) -> Method:
+    """pkl5 builds its collectives from messages on mpi4py's private duplicate of a communicator."""
+    groups = interceptor.groups
+
+    def duplicate(comm: Any) -> Any:
+        meet_before_duplicating(comm, groups.by_handle[comm.handle])
+        return function(comm)
+
+    first_time = tracked(duplicate, interceptor, check, Collective("Dup", "pkl5 collective"))
+
+    @functools.wraps(function)
+    def wrapper(comm: Any) -> Any:
+        group = groups.by_handle.get(comm.handle)
+        result = first_time(comm) if group and not group.has_context else function(comm)
+        if group and result[0].handle not in groups.by_handle:
+            groups.attach(result[0], groups.open(f"{group.counters.name}.p", "pkl5", group.counters.ranks, group.peers))
+        return result
+
+    return wrapper

@@ -1,0 +1,121 @@
+"""Records the calls by which a program ends its rank: `sys.exit`, `os._exit` and `Abort`."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import os
+import posix
+import sys
+import threading
+from _sitebuiltins import Quitter
+from collections.abc import Callable
+from typing import Any
+
+from mpi4py import MPI
+
+from refcomm.analysis import wording
+from refcomm.integrations.mpi4py.patching import Method, patch
+from refcomm.records.model import Json
+from refcomm.runtime.lifecycle import handling_text
+from refcomm.tracker.failure import report
+from refcomm.tracker.log import say
+from refcomm.tracker.sites import is_own, stack_from
+from refcomm.tracker.tracker import Tracker
+from refcomm.watchdog.termination import STATUS, fail_at_exit
+
+
+class Departures:
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+        self._pid = os.getpid()
+        self._must_fail = False
+        # What the rank's ending is to say of the `sys.exit` that is ending it, if one is.
+        self.exit: Json = {}
+
+    def install(self) -> None:
+        patch(MPI.Comm, "Abort", self._wrap_abort)
+        # Under both names, or the function could not be pickled.
+        os._exit = posix._exit = self._wrap_hard_exit(os._exit)
+        sys.exit = self._wrap_exit(sys.exit, 0)
+        Quitter.__call__ = self._wrap_exit(Quitter.__call__, 1)  # type: ignore[method-assign]
+
+    def fail(self) -> None:
+        """Keep the process from ending with status 0, however it ends."""
+        self._must_fail = True
+        fail_at_exit()
+
+    def _wrap_exit(self, function: Method, position: int) -> Method:
+        @functools.wraps(function)
+        def leave(*args: Any, **kwargs: Any) -> Any:
+            if threading.current_thread() is threading.main_thread():
+                code = args[position] if len(args) > position else kwargs.get("code")
+                status, where = _status(code), _caller()
+                ending = {"by": f"exited with status {status} at {where}", "where": where, "status": status}
+                # The exception's traceback holds this frame, and so the witness.
+                _witness = _Witness(lambda: self.exit.update(ending))
+            return function(*args, **kwargs)
+
+        return leave
+
+    def _wrap_abort(self, method: Method) -> Method:
+        def abort(comm: Any, errorcode: Any = 0) -> Any:
+            if _is_refcomms_call():
+                return method(comm, self.exit.get("status") or errorcode)
+            if comm and hasattr(errorcode, "__index__") and self._note(f"Abort({errorcode})") and errorcode:
+                ending = self._tracker.state["ending"]
+                say(f"rank {self._tracker.rank} {ending['by']}.\n{report([], self._tracker.folder)}".rstrip())
+            return method(comm, errorcode)
+
+        return abort
+
+    def _wrap_hard_exit(self, function: Method) -> Method:
+        @functools.wraps(function)
+        def leave(status: Any) -> Any:
+            if os.getpid() != self._pid:
+                return function(status)
+            if _is_refcomms_call():
+                return function(self.exit.get("status") or status)
+            status = operator.index(status)
+            self._note(f"os._exit({status})")
+            return function(STATUS if self._must_fail and not status % 256 else status)
+
+        return leave
+
+    def _note(self, call: str) -> bool:
+        """Whether the call is what ends the rank."""
+        tracker = self._tracker
+        if os.getpid() != self._pid or tracker.state.get("ending"):
+            return False
+        where = _caller()
+        by = f"called {call} at {where}{handling_text(sys.exc_info()[1] or getattr(sys, 'last_value', None))}"
+        tracker.note(ending={"how": "aborted", "by": by, "where": where})
+        if tracker.writer.is_remote():
+            tracker.writer.flush()
+        return True
+
+
+class _Witness:
+    """Tells whether a SystemExit ended the interpreter, which then releases it with no Python code running."""
+
+    def __init__(self, on_exit: Callable[[], None]) -> None:
+        # This module's names may be gone by the time that it is released.
+        self._on_exit, self._getframe = on_exit, sys._getframe
+
+    def __del__(self) -> None:
+        if self._getframe().f_back is None:
+            self._on_exit()
+
+
+def _status(code: object) -> int:
+    return 0 if code is None else int(code) % 256 if isinstance(code, int) else 1
+
+
+def _is_refcomms_call() -> bool:
+    caller = sys._getframe(1).f_back
+    return caller is not None and is_own(caller.f_code.co_filename)
+
+
+def _caller() -> str:
+    """The program's line, though a library such as argparse may have made the call."""
+    return wording.program_place(stack_from(sys._getframe()))

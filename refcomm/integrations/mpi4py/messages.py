@@ -1,0 +1,356 @@
+"""Tracks sends, receives and probes."""
+
+from __future__ import annotations
+
+import os
+from pickle import PicklingError
+from sys import _getframe
+from threading import get_ident
+from types import FrameType
+from typing import Any
+
+import mpi4py
+from mpi4py import MPI
+from numpy import ndarray
+
+from refcomm.integrations.mpi4py.datatypes import type_key, type_name
+from refcomm.integrations.mpi4py.interceptor import Interceptor, caller
+from refcomm.integrations.mpi4py.patching import Method, original, patch, renamed
+from refcomm.integrations.mpi4py.pending import Pending
+from refcomm.integrations.mpi4py.plans import KnownCall, TrackedCall
+from refcomm.ranks import fold
+from refcomm.records.layout import BLOCKED, RECV, SEND, UNWATCHED
+from refcomm.records.model import Json
+
+_ANY_SOURCE, _ANY_TAG, _Status = MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.Status
+# The communicator is not tracked, the call is new, or it has no caller.
+_MISSES = (KeyError, ValueError)
+_SYNCHRONOUS = {"Send": "Ssend", "send": "ssend", "Isend": "Issend", "isend": "issend", "Send_init": "Ssend_init"}
+_REFUSALS = (
+    AttributeError,
+    BufferError,
+    LookupError,
+    OverflowError,
+    PicklingError,
+    TypeError,
+    ValueError,
+    MPI.Exception,
+)
+_PKL5 = os.path.join(os.path.dirname(mpi4py.__file__), "util", "pkl5.py")
+
+
+def install(interceptor: Interceptor, pending: Pending, strict_send: bool) -> None:
+    wrap = _Wrappers(interceptor, pending, strict_send)
+    for name in ("Send", "Ssend", "Rsend", "Bsend", "send", "ssend", "bsend"):
+        patch(MPI.Comm, name, wrap.send, False)
+        patch(MPI.Comm, f"{'i' if name.islower() else 'I'}{name.lower()}", wrap.send, True)
+        patch(MPI.Comm, f"{name}_init", wrap.persistent_send)
+    for name in ("Recv", "recv"):
+        patch(MPI.Comm, name, wrap.receive)
+    for name in ("Irecv", "irecv"):
+        patch(MPI.Comm, name, wrap.post_receive)
+    patch(MPI.Comm, "Recv_init", wrap.persistent_receive)
+    for name in ("Sendrecv", "sendrecv", "Isendrecv", "Sendrecv_replace", "Isendrecv_replace"):
+        patch(MPI.Comm, name, wrap.exchange)
+    for name in ("Probe", "Iprobe", "Mprobe", "Improbe"):
+        for spelling in (name, name.lower()):
+            patch(MPI.Comm, spelling, wrap.probe, "m" in name.lower())
+            patch(MPI.Message, spelling, wrap.probe_for_message)
+
+
+class _Wrappers:
+    """A call with PROC_NULL, or with a rank or tag that MPI will refuse, is passed on without an entry."""
+
+    def __init__(self, interceptor: Interceptor, pending: Pending, strict_send: bool) -> None:
+        self._interceptor = interceptor
+        self._pending = pending
+        self._strict_send = strict_send
+        self._groups = interceptor.groups.by_handle
+
+    def send(self, method: Method, posts: bool) -> Method:
+        name = method.__name__
+        groups, leave, add = self._groups, self._interceptor.leave, self._pending.add
+        pickles = name.islower()
+        # A buffered send waits for nobody.
+        mode = UNWATCHED if posts or name.lower() == "bsend" else BLOCKED
+        method = self._strict(method)
+
+        def send(comm: Any, data: Any, dest: Any, tag: Any = 0) -> Any:
+            dtype = None if pickles else data.dtype if type(data) is ndarray else type_key(data)
+            try:
+                frame = _getframe(1)
+                plan: KnownCall | None = groups[comm.handle].plans[
+                    id(frame.f_code), frame.f_lasti, get_ident(), name, dtype
+                ]
+            except _MISSES:
+                plan = self._plan(comm, mode, SEND, name, dtype)
+            if plan is None:
+                return self._untracked(name, not posts, method, comm, data, dest, tag)
+            if (entry := plan.begin(dest, tag)) is None:
+                return method(comm, data, dest, tag)
+            try:
+                result = method(comm, data, dest, tag)
+            except BaseException as error:
+                # An interrupt may have come after the message had gone.
+                (self._interceptor.withdraw if isinstance(error, _REFUSALS) else self._abandon)(entry)
+                raise
+            if posts:
+                add(result, entry)
+            else:
+                leave(entry)
+            return result
+
+        return renamed(send, data="obj" if pickles else "buf")
+
+    def receive(self, method: Method) -> Method:
+        name, pickles = method.__name__, method.__name__.islower()
+        groups, finish = self._groups, self._interceptor.finish
+
+        def receive(
+            comm: Any, buf: Any = None, source: Any = _ANY_SOURCE, tag: Any = _ANY_TAG, status: Any = None
+        ) -> Any:
+            dtype = None if pickles else buf.dtype if type(buf) is ndarray else type_key(buf)
+            try:
+                frame = _getframe(1)
+                plan: KnownCall | None = groups[comm.handle].plans[
+                    id(frame.f_code), frame.f_lasti, get_ident(), name, dtype
+                ]
+            except _MISSES:
+                plan = self._plan(comm, BLOCKED, RECV, name, dtype)
+            if plan is None:
+                return self._untracked(name, True, method, comm, buf, source, tag, status)
+            if (entry := plan.begin(source, tag)) is None:
+                return method(comm, buf, source, tag, status)
+            if entry.needs_status and status is None:
+                status = _Status()
+            try:
+                result = method(comm, buf, source, tag, status)
+            except BaseException:
+                self._abandon(entry)
+                raise
+            finish(entry, status)
+            return result
+
+        return receive if pickles else _requiring_a_buffer(receive)
+
+    def post_receive(self, method: Method) -> Method:
+        name, pickles = method.__name__, method.__name__.islower()
+        groups, add = self._groups, self._pending.add
+
+        def post_receive(comm: Any, buf: Any = None, source: Any = _ANY_SOURCE, tag: Any = _ANY_TAG) -> Any:
+            request = method(comm, buf, source, tag)
+            dtype = None if pickles else buf.dtype if type(buf) is ndarray else type_key(buf)
+            try:
+                frame = _getframe(1)
+                plan: KnownCall | None = groups[comm.handle].plans[
+                    id(frame.f_code), frame.f_lasti, get_ident(), name, dtype
+                ]
+            except _MISSES:
+                plan = self._plan(comm, UNWATCHED, RECV, name, dtype)
+            if plan is not None and (entry := plan.begin(source, tag)) is not None:
+                add(request, entry)
+            return request
+
+        return post_receive if pickles else _requiring_a_buffer(post_receive)
+
+    def persistent_send(self, method: Method) -> Method:
+        name, method = method.__name__, self._strict(method)
+
+        def persistent_send(comm: Any, buf: Any, dest: Any, tag: Any = 0) -> Any:
+            request = method(comm, buf, dest, tag)
+            self._keep(request, comm, SEND, name, type_key(buf), dest, tag)
+            return request
+
+        return persistent_send
+
+    def persistent_receive(self, method: Method) -> Method:
+        def persistent_receive(comm: Any, buf: Any, source: Any = _ANY_SOURCE, tag: Any = _ANY_TAG) -> Any:
+            request = method(comm, buf, source, tag)
+            self._keep(request, comm, RECV, method.__name__, type_key(buf), source, tag)
+            return request
+
+        return persistent_receive
+
+    def exchange(self, method: Method) -> Method:
+        """Sendrecv in its five forms. The entry that is waited for is the receive's, if there is one."""
+        name = method.__name__
+        posts, pickles, replaces = name.startswith("I"), name.islower(), name.endswith("replace")
+        groups, leave, finish = self._groups, self._interceptor.leave, self._interceptor.finish
+        call = _in_one_form(method, posts, replaces)
+
+        def learn(comm: Any, out: Any, back: Any) -> KnownCall | None:
+            sending = self._plan(comm, UNWATCHED, SEND, name, out)
+            receiving = self._plan(comm, UNWATCHED if posts else BLOCKED, RECV, name, back, out)
+            if sending and receiving:
+                receiving.beside = sending
+            return receiving
+
+        def two_buffers(
+            comm: Any,
+            data: Any,
+            dest: Any,
+            sendtag: Any = 0,
+            recvbuf: Any = None,
+            source: Any = _ANY_SOURCE,
+            recvtag: Any = _ANY_TAG,
+            status: Any = None,
+        ) -> Any:
+            out = None if pickles else data.dtype if type(data) is ndarray else type_key(data)
+            back = None if pickles else recvbuf.dtype if type(recvbuf) is ndarray else type_key(recvbuf)
+            try:
+                frame = _getframe(1 + replaces)
+                key = (id(frame.f_code), frame.f_lasti, get_ident(), name, back, out)
+                plan: KnownCall | None = groups[comm.handle].plans[key]
+            except _MISSES:
+                plan = learn(comm, out, back)
+            if plan is None:
+                return self._untracked(
+                    name, not posts, call, comm, data, dest, sendtag, recvbuf, source, recvtag, status
+                )
+            sent, received = plan.beside.begin(dest, sendtag), plan.begin(source, recvtag)
+            if received is None:
+                if sent and not posts:
+                    self._interceptor.block(sent)
+            elif received.needs_status and status is None:
+                status = _Status()
+            try:
+                result = call(comm, data, dest, sendtag, recvbuf, source, recvtag, status)
+            except BaseException:
+                # The message may have gone out, and counting one too many proves nothing false.
+                for entry in filter(None, (sent, received)):
+                    self._abandon(entry)
+                raise
+            if not posts:
+                if sent is not None:
+                    leave(sent)
+                if received is not None:
+                    finish(received, status)
+            elif sent or received:
+                if sent and received:
+                    received.beside, received.is_plain = sent, False
+                self._pending.add(result, received or sent)
+            return result
+
+        def one_buffer(
+            comm: Any,
+            buf: Any,
+            dest: Any,
+            sendtag: Any = 0,
+            source: Any = _ANY_SOURCE,
+            recvtag: Any = _ANY_TAG,
+            status: Any = None,
+        ) -> Any:
+            return two_buffers(comm, buf, dest, sendtag, buf, source, recvtag, status)
+
+        return one_buffer if replaces else renamed(two_buffers, data="sendobj" if pickles else "sendbuf")
+
+    def probe(self, method: Method, takes: bool) -> Method:
+        """A matched probe takes its message, and so counts as the receive. One that finds nothing leaves no entry."""
+        name = method.__name__
+
+        def probe(comm: Any, source: Any = _ANY_SOURCE, tag: Any = _ANY_TAG, status: Any = None) -> Any:
+            return self._probe(name, takes, comm, method, (comm,), source, tag, status)
+
+        return probe
+
+    def probe_for_message(self, method: Method) -> Method:
+        name = f"Message.{method.__name__}"
+
+        def probe(cls: type, comm: Any, source: Any = _ANY_SOURCE, tag: Any = _ANY_TAG, status: Any = None) -> Any:
+            return self._probe(name, True, comm, method, (cls, comm), source, tag, status)
+
+        return probe
+
+    def _probe(
+        self, name: str, takes: bool, comm: Any, method: Method, lead: Any, source: Any, tag: Any, status: Any
+    ) -> Any:
+        blocks = method.__name__[0] not in "Ii"
+        if getattr(comm, "handle", -1) not in self._groups:
+            return self._untracked(name, blocks, method, *lead, source, tag, status)
+        if takes and status is None:
+            status = MPI.Status()
+        if not blocks and not (result := method(*lead, source, tag, status)):
+            return result
+        plan = self._plan(comm, BLOCKED, RECV, name, None)
+        entry = plan and plan.begin(source, tag)
+        try:
+            if blocks:
+                result = method(*lead, source, tag, status)
+        except BaseException:
+            if entry:
+                self._interceptor.fail(entry)
+            raise
+        if entry and takes:
+            self._interceptor.finish(entry, status)
+        elif entry:
+            self._interceptor.leave(entry)
+        return result
+
+    def _plan(self, comm: Any, mode: int, kind: int, name: str, dtype: Any, *more: Any) -> KnownCall | None:
+        """None for a communicator that is not tracked."""
+        group = self._groups.get(comm.handle)
+        if group is None:
+            return None
+
+        def describe() -> Json:
+            sources = {"sources": fold(group.peers)} if group.is_inter else {}
+            return {"op": name, "backend": "mpi", "dtype": type_name(dtype), **sources}
+
+        return self._interceptor.plan(group, (name, dtype, *more), describe, mode, kind)
+
+    def _abandon(self, entry: TrackedCall) -> None:
+        # Whether a message has passed is not known, so later ones cannot be paired by their numbers.
+        group = entry.plan.group
+        for flow in list((group.inbound if entry.plan.kind == RECV else group.outbound).values()):
+            flow.in_order = False
+        self._interceptor.fail(entry)
+
+    def _keep(self, request: Any, comm: Any, kind: int, name: str, dtype: Any, rank: Any, tag: Any) -> None:
+        plan = self._plan(comm, UNWATCHED, kind, name, dtype)
+        if plan is None or plan.address(rank, tag) is None:
+            return
+        group, to = plan.group, (int(rank), int(tag))
+
+        def on_free() -> None:
+            group.persistent -= 1
+
+        group.persistent += 1
+        self._pending.persistent[request.handle] = (lambda: plan.begin(*to), on_free)
+
+    def _untracked(self, name: str, blocks: bool, method: Method, *args: Any) -> Any:
+        return self._interceptor.unseen(name, method, args, {}) if blocks else method(*args)
+
+    def _strict(self, method: Method) -> Method:
+        if not self._strict_send or method.__name__ not in _SYNCHRONOUS:
+            return method
+        synchronous = original(MPI.Comm, _SYNCHRONOUS[method.__name__])
+
+        def send(comm: Any, *args: Any) -> Any:
+            standard = comm.handle not in self._groups or _has_more_parts(caller(2))
+            return (method if standard else synchronous)(comm, *args)
+
+        return send
+
+
+def _in_one_form(method: Method, posts: bool, replaces: bool) -> Method:
+    """A form of Sendrecv, taking the arguments of Sendrecv itself."""
+
+    def call(comm: Any, data: Any, dest: Any, sendtag: Any, buf: Any, source: Any, recvtag: Any, status: Any) -> Any:
+        return method(
+            comm, data, dest, sendtag, *([] if replaces else [buf]), source, recvtag, *([] if posts else [status])
+        )
+
+    return call if posts or replaces else method
+
+
+def _requiring_a_buffer(receive: Method) -> Method:
+    receive.__defaults__ = (receive.__defaults__ or ())[1:]
+    return receive
+
+
+def _has_more_parts(frame: FrameType) -> bool:
+    """pkl5 sends an object as several messages, and its matched probe receives none until all have come."""
+    if frame.f_code.co_filename != _PKL5 or frame.f_code.co_name != "_send_raw":
+        return False
+    names = frame.f_locals
+    return "bigmpi" not in names or any(names.get("sbuf") is not last for last in names.get("bufs", ())[-1:])

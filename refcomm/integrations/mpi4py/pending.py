@@ -1,0 +1,72 @@
+"""The program's requests that have not been completed, found by their handle."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+from refcomm.integrations.mpi4py.interceptor import Interceptor
+from refcomm.integrations.mpi4py.plans import KnownCall, TrackedCall
+from refcomm.records.layout import SEND
+
+_MANY = 1024
+_SET_ASIDE_KEPT = 1_000_000
+
+
+class Pending:
+    def __init__(self, interceptor: Interceptor) -> None:
+        self._finish = interceptor.finish
+        self._limit = _MANY
+        self.by_handle: dict[int, TrackedCall] = {}
+        # Requests that are no longer followed and have not been waited for, by their object's id and handle.
+        self._set_aside: dict[tuple[int, int], KnownCall] = {}
+        self._abandoned: Counter[tuple[str, bytes]] = Counter()
+        # For each persistent request, what enters each of its starts, and what is due when it is freed.
+        self.persistent: dict[int, tuple[Callable[[], TrackedCall], Callable[[], None]]] = {}
+        # For each thread that waits for any of several requests, how many more than one those are.
+        self.alternatives: dict[int, int] = {}
+
+    def add(self, request: Any, entry: TrackedCall) -> None:
+        entry.owner, handle, by_handle = id(request), request.handle, self.by_handle
+        # MPI gives one handle to all requests that were complete at once.
+        if handle in by_handle and (earlier := by_handle.pop(handle, None)) is not None:
+            self._put_aside(earlier, handle)
+        by_handle[handle] = entry
+        if len(by_handle) > self._limit:
+            self._thin_out()
+
+    def take(self, request: Any, handle: int) -> TrackedCall | None:
+        """Stop following a request. It is taken before MPI frees its handle, which another thread may get at once."""
+        entry = self.by_handle.get(handle)
+        # One that is neither the owner nor set aside is a copy of the program's request.
+        if (entry is None or entry.owner != id(request)) and (id(request), handle) in self._set_aside:
+            del self._set_aside[id(request), handle]
+            return None
+        return self.by_handle.pop(handle, None)
+
+    def never_waited_for(self) -> Counter[tuple[str, bytes]]:
+        """How many requests of each operation and line."""
+        plans = [*self._set_aside.values(), *(entry.plan for entry in list(self.by_handle.values()))]
+        return self._abandoned + Counter(map(_origin, plans))
+
+    def _put_aside(self, entry: TrackedCall, handle: int) -> None:
+        # An id comes again only when the object that had it is gone.
+        if (gone := self._set_aside.get((entry.owner, handle))) is not None:
+            self._abandoned[_origin(gone)] += 1
+        self._set_aside[entry.owner, handle] = entry.plan
+        self._finish(entry, None)
+        if len(self._set_aside) > _SET_ASIDE_KEPT:
+            self._abandoned[_origin(self._set_aside.popitem()[1])] += 1
+
+    def _thin_out(self) -> None:
+        """Many programs never wait for their sends. The counters say all that a receiver needs of those."""
+        for handle, entry in list(islice(self.by_handle.copy().items(), self._limit // 2)):
+            if entry.plan.kind == SEND and self.by_handle.pop(handle, None) is not None:
+                self._put_aside(entry, handle)
+        self._limit = max(_MANY, 2 * len(self.by_handle))
+
+
+def _origin(plan: KnownCall) -> tuple[str, bytes]:
+    return plan.signature.spec["op"], plan.site.place

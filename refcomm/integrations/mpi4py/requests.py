@@ -1,0 +1,247 @@
+"""Tracks every form of wait and test, and the starting, cancelling and freeing of requests."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from threading import get_ident
+from time import monotonic_ns
+from typing import Any
+
+from mpi4py import MPI
+
+from refcomm.integrations.mpi4py.interceptor import Interceptor
+from refcomm.integrations.mpi4py.patching import Method, original, patch, renamed
+from refcomm.integrations.mpi4py.pending import Pending
+from refcomm.integrations.mpi4py.plans import TrackedCall
+from refcomm.records.layout import BLOCKED, POLLED, RECV, UNWATCHED
+
+_Request, _Grequest = MPI.Request, MPI.Grequest
+
+
+def install(interceptor: Interceptor, pending: Pending) -> None:
+    wrap = _Wrappers(interceptor, pending)
+    for spell in (str.capitalize, str.lower):
+        patch(MPI.Request, spell("wait"), wrap.wait)
+        patch(MPI.Request, spell("test"), wrap.test)
+        for form in ("all", "any", "some"):
+            for verb in ("wait", "test"):
+                patch(MPI.Request, spell(verb + form), wrap.several, form, verb == "wait")
+    patch(MPI.Request, "Cancel", wrap.cancel)
+    patch(MPI.Request, "cancel", wrap.cancel)
+    patch(MPI.Request, "Free", wrap.free)
+    patch(MPI.Prequest, "Start", wrap.start)
+    patch(MPI.Prequest, "Startall", wrap.start_all)
+
+
+class _Wrappers:
+    def __init__(self, interceptor: Interceptor, pending: Pending) -> None:
+        self._interceptor = interceptor
+        self._pending = pending
+        self._watch = interceptor.tracker.watch
+        self._is_complete: Callable[[Any], bool] = original(MPI.Request, "Get_status")
+
+    def wait(self, method: Method) -> Method:
+        name, pending = f"Request.{method.__name__}", self._pending
+        block, finish = self._interceptor.block, self._interceptor.finish
+
+        def wait(request: Any, status: Any = None) -> Any:
+            entry = pending.take(request, request.handle)
+            if entry is None:
+                if not request or self._is_over(request):
+                    return method(request, status)
+                return self._interceptor.unseen(name, method, (request, status), {})
+            if status is None and entry.needs_status:
+                status = MPI.Status()
+            if not entry.cancelled:
+                block(entry)
+            try:
+                result = method(request, status)
+            except BaseException:
+                self._after_error(request, entry)
+                raise
+            finish(entry, status)
+            return result
+
+        return wait
+
+    def test(self, method: Method) -> Method:
+        pending, finish, pickles = self._pending, self._interceptor.finish, method.__name__.islower()
+
+        def test(request: Any, status: Any = None) -> Any:
+            entry = pending.take(request, handle := request.handle)
+            if entry is None:
+                return method(request, status)
+            if status is None and entry.needs_status:
+                status = MPI.Status()
+            try:
+                result = method(request, status)
+            except BaseException:
+                self._after_error(request, entry)
+                raise
+            if result[0] if pickles else result:
+                finish(entry, status)
+            else:
+                self._note_poll(entry)
+                pending.by_handle[handle] = entry
+            return result
+
+        return test
+
+    def several(self, method: Method, form: str, waits: bool) -> Method:
+        name, pending, finish = f"Request.{method.__name__}", self._pending, self._interceptor.finish
+        await_request = self._await
+
+        def several(cls: type, requests: Any, status: Any = None) -> Any:
+            if type(requests) is not list:
+                if not (hasattr(requests, "__len__") and hasattr(requests, "__getitem__")):
+                    return method(cls, requests, status)
+                requests = [requests[index] for index in range(len(requests))]
+            for request in requests:
+                if not isinstance(request, _Request):
+                    return method(cls, requests, status)
+            taken = []
+            for request in requests:
+                taken.append(entry := pending.take(request, request.handle))
+                if status is None and entry is not None and entry.needs_status:
+                    status = MPI.Status() if form == "any" else []
+            try:
+                if waits and form != "all":
+                    result = self._await_any(name, requests, taken, partial(method, cls, requests, status))
+                else:
+                    # Inside Waitall, a request that is complete would look like one that holds the rank up.
+                    for index in range(len(taken) * waits):
+                        await_request(name, requests[index], taken[index])
+                    result = method(cls, requests, status)
+            except BaseException:
+                for request, entry in zip(requests, taken, strict=True):
+                    if entry is not None:
+                        self._after_error(request, entry)
+                raise
+            for position, index in enumerate(_completed(form, waits, result, len(taken))):
+                if (entry := taken[index]) is not None:
+                    taken[index] = None
+                    finish(entry, _status_at(status, position) if entry.needs_status else None)
+            if any(taken):
+                self._keep_following(requests, taken, polled=not waits)
+            return result
+
+        return several if form == "any" else renamed(several, status="statuses")
+
+    def cancel(self, method: Method) -> Method:
+        def cancel(request: Any) -> None:
+            if entry := self._pending.by_handle.get(request.handle):
+                entry.cancelled, entry.needs_status, entry.is_plain = True, True, False
+            method(request)
+
+        return cancel
+
+    def free(self, method: Method) -> Method:
+        def free(request: Any) -> None:
+            entry = self._pending.take(request, request.handle)
+            kept = self._pending.persistent.pop(request.handle, None)
+            # A receive that was not cancelled will still take a message, so its entry stays open.
+            if entry and (entry.plan.kind != RECV or entry.cancelled or self._is_over(request)):
+                self._interceptor.finish(entry, None)
+            if kept:
+                kept[1]()
+            method(request)
+
+        return free
+
+    def start(self, method: Method) -> Method:
+        def start(request: Any) -> None:
+            method(request)
+            self._note_start(request)
+
+        return start
+
+    def start_all(self, method: Method) -> Method:
+        def start_all(cls: type, requests: Any) -> None:
+            method(cls, requests)
+            for request in requests:
+                self._note_start(request)
+
+        return start_all
+
+    def _note_start(self, request: Any) -> None:
+        if self._interceptor.is_active and (kept := self._pending.persistent.get(request.handle)):
+            self._pending.add(request, kept[0]())
+
+    def _note_poll(self, entry: TrackedCall) -> None:
+        entry.polled = monotonic_ns()
+        if entry.mode != POLLED:
+            self._watch(entry, POLLED, True)
+
+    def _is_over(self, request: Any) -> bool:
+        """Asks without completing the request, so that its result or error is left for the program's own call."""
+        try:
+            return isinstance(request, _Grequest) or self._is_complete(request)
+        except MPI.Exception:
+            return True
+
+    def _keep_following(self, requests: Sequence[Any], taken: list[TrackedCall | None], polled: bool) -> None:
+        for request, entry in zip(requests, taken, strict=True):
+            if entry is not None:
+                if polled:
+                    self._note_poll(entry)
+                self._pending.by_handle[request.handle] = entry
+
+    def _await(self, name: str, request: Any, entry: TrackedCall | None) -> None:
+        """Wait until a request is complete, and leave it to the program's own call to complete."""
+        if self._is_over(request) or not self._interceptor.is_active:
+            return
+        waited = entry or self._interceptor.enter_unseen(name)
+        self._interceptor.block(waited)
+        try:
+            while not self._is_over(request):
+                pass
+        finally:
+            if entry:
+                self._watch(entry, UNWATCHED)
+            else:
+                self._interceptor.leave(waited)
+
+    def _await_any(
+        self, name: str, requests: Sequence[Any], taken: list[TrackedCall | None], wait: Callable[[], Any]
+    ) -> Any:
+        entries = list(filter(None, taken))
+        others = any(entry.cancelled if entry else request for request, entry in zip(requests, taken, strict=True))
+        self._pending.alternatives[get_ident()] = max(0, len(entries) + others - 1)
+        # All at once, or the watchdog could see a hopeless request without the one that will end the wait.
+        with self._interceptor.tracker.lock:
+            unseen = self._interceptor.enter_unseen(name) if others and self._interceptor.is_active else None
+            for entry in entries:
+                self._watch(entry, BLOCKED, True)
+        try:
+            return wait()
+        finally:
+            with self._interceptor.tracker.lock:
+                for entry in entries:
+                    self._watch(entry, UNWATCHED)
+                if unseen:
+                    self._interceptor.leave(unseen)
+            del self._pending.alternatives[get_ident()]
+
+    def _after_error(self, request: Any, entry: TrackedCall) -> None:
+        if request and not self._is_over(request):
+            self._watch(entry, UNWATCHED)
+            self._pending.by_handle[request.handle] = entry
+        else:
+            self._interceptor.finish(entry, None)
+
+
+def _completed(form: str, waits: bool, result: Any, count: int) -> Sequence[int]:
+    """The indices of the requests that a call has completed, in the order of their statuses."""
+    first = result[0] if isinstance(result, tuple) else result
+    if form == "all":
+        return range(count) if waits or first else ()
+    if form == "some":
+        return first or ()
+    return (first,) if first >= 0 else ()
+
+
+def _status_at(status: Any, position: int) -> Any:
+    if isinstance(status, MPI.Status):
+        return status
+    return status[position] if position < len(status) else None

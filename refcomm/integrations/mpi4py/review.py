@@ -1,0 +1,93 @@
+"""What the ranks say together once all have left the program: silent mismatches, and loose ends."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import chain, islice
+from typing import TypeVar
+
+from mpi4py import MPI
+
+from refcomm.analysis import wording
+from refcomm.analysis.waits import send_site
+from refcomm.integrations.mpi4py.audit import Audit
+from refcomm.integrations.mpi4py.communicators import Communicator, Communicators
+from refcomm.integrations.mpi4py.pending import Pending
+from refcomm.ranks import name_ranks
+from refcomm.tracker.failure import report
+from refcomm.tracker.log import say
+from refcomm.tracker.tracker import Tracker
+
+T = TypeVar("T")
+_FINDINGS_SHOWN = 3
+_WARNINGS_SHOWN = 8
+
+
+class Review:
+    """Every rank takes each step, and rank 0 speaks."""
+
+    def __init__(self, comm: MPI.Intracomm, tracker: Tracker) -> None:
+        self._comm = comm
+        self._tracker = tracker
+        self._speaks = tracker.rank == 0
+        self.all_finished = all(comm.allgather(tracker.state["ending"]["how"] == "finished"))
+
+    def compare_calls(self, groups: Communicators) -> bool:
+        """Whether any ranks disagreed."""
+        tracker = self._tracker
+        with tracker.lock:
+            for group in groups.audited.values():
+                if not group.counters.closed:
+                    groups.settle(group)
+        audit = Audit(self._comm, groups.audited, self.all_finished)
+        audit.run()
+        findings = self._first(audit.findings, _FINDINGS_SHOWN)
+        warnings = self._first(audit.warnings, _WARNINGS_SHOWN)
+        if findings:
+            tracker.keep_verdicts(finding.to_stored_json() for finding in findings)
+        if findings and self._speaks and not tracker.failures:
+            say(f"CollectiveMismatchError: {report(findings, tracker.folder)}")
+        for warning in warnings if self._speaks else ():
+            say(f"warning: {warning}")
+        return bool(findings)
+
+    def list_requests(self, pending: Pending) -> None:
+        own = [
+            f"{count} {op} request{'s' * (count > 1)} from {where.decode(errors='replace')}"
+            for (op, where), count in pending.never_waited_for().most_common(_WARNINGS_SHOWN)
+        ]
+        ranks = defaultdict(list)
+        for rank, texts in enumerate(self._comm.gather(own) or ()):
+            for text in texts:
+                ranks[text].append(rank)
+        lines = [f"{name_ranks(ranks[text])}: {wording.clip(text)}" for text in islice(ranks, _WARNINGS_SHOWN)]
+        self._warn("requests were never waited for.", lines)
+
+    def list_messages(self, live: Iterable[tuple[MPI.Comm, Communicator]]) -> None:
+        """MPI is asked, and not the counters, because a C library may have taken what the program sent."""
+        rank, status, unreceived = self._tracker.rank, MPI.Status(), []
+        for comm, group in live:
+            # A probe that finds nothing also drives MPI's progress, so a second one may.
+            if comm.Iprobe(status=status) or comm.Iprobe(status=status):
+                unreceived.append((group.peers[status.source], group.counters.name, rank, status.tag))
+        if unreceived:
+            self._tracker.note(unreceived=True)
+        shown = self._first(unreceived, _WARNINGS_SHOWN)
+        lines = [self._describe_send(name, target, tag) for source, name, target, tag in shown if source == rank]
+        if shown:
+            self._warn("messages were sent and never received.", self._first(lines, _WARNINGS_SHOWN))
+
+    def _describe_send(self, name: str, target: int, tag: int) -> str:
+        record = self._tracker.read(whole=True)
+        where = f" at {send_site(record, name, target, tag)}" if name in record.groups else ""
+        return f"rank {record.rank} sent rank {target} a message with tag {tag} on group {name}{where}"
+
+    def _first(self, own: Sequence[T], limit: int) -> list[T]:
+        """The first few of all ranks' items."""
+        return list(islice(chain.from_iterable(self._comm.allgather(own[:limit])), limit))
+
+    def _warn(self, heading: str, lines: list[str]) -> None:
+        # After an exception, loose ends are to be expected.
+        if lines and self._speaks and self.all_finished:
+            say("\n  ".join([f"warning: {heading}", *lines]))

@@ -1,1 +1,0 @@
-"""CommTensor, which waits for a call at the first use of its data, and the tracer that is built on it."""

@@ -1,1 +1,0 @@
-"""What watches a running job: the tracker, the watchdog, and the log."""

@@ -1,0 +1,1 @@
+"""Findings and timings as a page, or as a Perfetto trace."""

@@ -1,0 +1,1 @@
+"""Start-up, the world, and shutdown."""

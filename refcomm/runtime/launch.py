@@ -1,0 +1,157 @@
+"""Start-up: the ranks find each other, compare their settings, and agree on a run and a clock."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from mpi4py import MPI
+
+from refcomm._version import __version__
+from refcomm.config import Settings, backends_by_device, must_agree
+from refcomm.core.progress import keep_for_ever
+from refcomm.errors import DistBackendError, DistTimeoutError
+from refcomm.ranks import name_ranks
+from refcomm.records import processes
+from refcomm.records.control_folder import ControlFolder
+from refcomm.records.folder import new_run_id
+from refcomm.records.model import Json
+from refcomm.tracker.log import say
+from refcomm.transports.base import Request
+from refcomm.transports.communicators import duplicate, share
+from refcomm.transports.team import Team, create_team
+from refcomm.transports.ucc.binding import UccError
+from refcomm.transports.ucc.context import Ucc
+
+T = TypeVar("T")
+
+
+@dataclass
+class Launch:
+    identity: Json
+    hosts: list[str]
+    team: Team
+    ucc: Ucc
+    # One communicator for the watchdogs, and one from which groups are made.
+    watchdogs: MPI.Intracomm
+    parent: MPI.Intracomm
+    threaded: bool
+    # More ranks on this host than processors for them.
+    oversubscribed: bool
+    settings: Settings
+
+    def share(self, document: object) -> list[Any]:
+        return _drive(share(self.watchdogs, document), self.settings, self.identity["rank"])
+
+    def gather_losses(self, problem: str | None) -> list[int]:
+        """Warn once of ranks that cannot write records, and return those that lack THREAD_MULTIPLE."""
+        losses = self.share([problem, self.threaded])
+        unrecorded = [rank for rank, (lack, _) in enumerate(losses) if lack]
+        if unrecorded[:1] == [self.identity["rank"]]:
+            say(
+                f"warning: {name_ranks(unrecorded)} {problem}. The job goes on, but "
+                "`refcomm analyze` will have nothing to read. Set REFCOMM_DIR to a folder with room."
+            )
+        return [rank for rank, (_, threaded) in enumerate(losses) if not threaded]
+
+
+def launch(comm: Any, settings: Settings, rank: int, world_size: int) -> Launch:
+    """`rank` and `world_size` are what the caller believes, or -1."""
+    comm = MPI.COMM_WORLD if comm is None else comm
+    if not isinstance(comm, MPI.Intracomm):
+        raise TypeError(f"comm: expected an mpi4py intracommunicator, got {type(comm).__name__}")
+    if comm == MPI.COMM_NULL:
+        raise ValueError("comm: expected a communicator that this rank is a member of, got COMM_NULL")
+    for name, given, actual in (("rank", rank, comm.Get_rank()), ("world_size", world_size, comm.Get_size())):
+        if given not in (-1, None, actual):
+            raise ValueError(f"{name}: expected {actual}, which is what MPI says, got {given!r}; leave it out")
+    try:
+        return _drive(_meet(comm, settings), settings, comm.Get_rank())
+    except (MPI.Exception, UccError) as error:
+        raise DistBackendError(f"init_process_group failed: {error}") from error
+
+
+def _drive(steps: Generator[Request, None, T], settings: Settings, rank: int) -> T:
+    """There is no watchdog yet, so this cannot say who is late."""
+    began, warned = time.monotonic(), False
+    try:
+        while True:
+            request, since = next(steps), time.monotonic()
+            while not request.Test():
+                now = time.monotonic()
+                late = f"init_process_group on rank {rank} has waited {now - began:.0f} s for other ranks to call it"
+                if now - began > settings.timeout:
+                    keep_for_ever(steps)
+                    raise DistTimeoutError(late)
+                if now - began > settings.warn_after and not warned and now - began > 5:
+                    warned = True
+                    say(f"warning: {late}; those that have not print no such line.")
+                if now - since < 0.02:
+                    os.sched_yield()
+                else:
+                    time.sleep(0.001)
+    except StopIteration as done:
+        return done.value  # type: ignore[no-any-return]
+
+
+def _meet(parent: MPI.Intracomm, settings: Settings) -> Generator[Request, None, Launch]:
+    watchdogs = yield from duplicate(parent)
+    rank, host = watchdogs.Get_rank(), socket.gethostname()
+    backends = backends_by_device(settings.backend)
+    agreed = {"the version of refcomm": __version__, **must_agree(settings)}
+    processors = os.sched_getaffinity(0)
+    own = {"host": host, "agreed": agreed, "cpus": f"{sum(1 << cpu for cpu in processors):x}"}
+    if rank == 0:
+        own["run_id"] = new_run_id(tag=ControlFolder(settings.control).tag if settings.control else "")
+    everyone = yield from share(watchdogs, own)
+    # All ranks leave an exchange at about the same moment, which ties their clocks together.
+    clocks = yield from share(watchdogs, [time.monotonic_ns(), time.time_ns()])
+    _require_agreement([peer["agreed"] for peer in everyone])
+
+    hosts = [peer["host"] for peer in everyone]
+    neighbours = [peer for peer, name in enumerate(hosts) if name == host]
+    usable = 0
+    for peer in neighbours:
+        usable |= int(everyone[peer]["cpus"], 16)
+    # One host has one clock, so its ranks share an epoch. Containers may share a name and not the clock.
+    near = [clocks[peer] for peer in neighbours if abs(clocks[peer][0] - clocks[rank][0]) < 5e9]
+    epoch, start_time = min(near)
+    identity = {
+        "rank": rank,
+        "world_size": len(hosts),
+        "run_id": everyone[0]["run_id"],
+        "host": host[:200],
+        **processes.own_identity(),
+        "epoch": epoch,
+        "start_time": start_time,
+        "backend": settings.backend,
+        "check": settings.check,
+        "refcomm": __version__,
+    }
+    parent = yield from duplicate(watchdogs)
+    control = yield from duplicate(watchdogs)
+    ucc, one_host = Ucc(settings.ucc_library), settings.topology == "auto" and len(neighbours) == len(hosts)
+    team = yield from create_team(control, range(len(hosts)), backends, one_host, ucc)
+    threaded = MPI.Query_thread() == MPI.THREAD_MULTIPLE
+    return Launch(
+        identity, hosts, team, ucc, watchdogs, parent, threaded, len(neighbours) > usable.bit_count(), settings
+    )
+
+
+def _require_agreement(views: list[Json]) -> None:
+    for name in views[0]:
+        camps = defaultdict(list)
+        for rank, view in enumerate(views):
+            camps[view.get(name)].append(rank)
+        if len(camps) > 1:
+            sizes = sorted(map(len, camps.values()))
+            minority = [rank for ranks in camps.values() if len(ranks) < sizes[-1] for rank in ranks]
+            sides = "; ".join(f"{value} on {name_ranks(ranks)}" for value, ranks in camps.items())
+            raise DistBackendError(
+                f"{name} must be the same on all ranks, but is {sides}", minority if sizes[-1] > sizes[-2] else ()
+            )

@@ -1,0 +1,84 @@
+"""SIGUSR1 prints the job's state. SIGTERM and crashes leave their mark in the record. The user's handlers still run."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import signal
+import threading
+from collections.abc import Callable
+from types import FrameType
+
+from refcomm.watchdog.threads import start_thread
+
+
+class Signals:
+    """Installed once for the process, and pointed at the current run by `attach`."""
+
+    def __init__(self) -> None:
+        self._on_signal: Callable[[int], None] = lambda number: None
+        self._descriptor: int | None = None
+        self._owns_crashes = not faulthandler.is_enabled()
+        self._pipe: int | None = None
+        self._installed = False
+
+    def attach(self, record_descriptor: int | None, on_signal: Callable[[int], None]) -> None:
+        self._on_signal = on_signal
+        if not self._installed and threading.current_thread() is threading.main_thread():
+            self._installed = True
+            self._listen()
+        if record_descriptor is None:
+            return
+        if self._descriptor is not None:
+            os.dup2(record_descriptor, self._descriptor, inheritable=False)
+            return
+        # faulthandler writes from C, so it works inside MPI and while another thread holds the GIL.
+        self._descriptor = os.dup(record_descriptor)
+        faulthandler.register(signal.SIGTERM, self._descriptor, all_threads=False, chain=True)
+        if self._owns_crashes:
+            faulthandler.enable(self._descriptor, all_threads=False)
+
+    def detach_in_child(self) -> None:
+        """A forked child's signals and crashes are not its parent's."""
+        self._on_signal = lambda number: None
+        if self._descriptor is not None:
+            # Unregistering would also undo a handler that the user has installed since.
+            nowhere = os.open(os.devnull, os.O_WRONLY)
+            os.dup2(nowhere, self._descriptor, inheritable=False)
+            os.close(nowhere)
+        if self._pipe is not None:
+            current = signal.set_wakeup_fd(-1)
+            if current != self._pipe:
+                signal.set_wakeup_fd(current)
+            self._pipe = None
+
+    def _listen(self) -> None:
+        earlier = signal.getsignal(signal.SIGUSR1)
+
+        def handle(number: int, frame: FrameType | None) -> None:
+            # In case the wakeup descriptor has been taken over, as asyncio does.
+            self._on_signal(number)
+            if callable(earlier):
+                earlier(number, frame)
+
+        if earlier is not None:
+            signal.signal(signal.SIGUSR1, handle)
+        # Python runs handlers only between the main thread's bytecodes, but writes to this pipe at once.
+        reading, writing = os.pipe()
+        os.set_blocking(writing, False)
+        taken = signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
+        if taken != -1:
+            signal.set_wakeup_fd(taken)
+            os.close(reading)
+            os.close(writing)
+            return
+        self._pipe = writing
+
+        def relay() -> None:
+            with contextlib.suppress(OSError):
+                while numbers := os.read(reading, 64):
+                    for number in numbers:
+                        self._on_signal(number)
+
+        start_thread("signals", relay)

@@ -1,0 +1,172 @@
+"""What `trace` returns: a list of nodes that can be printed, drawn and run again."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from refcomm.api import dispatch
+from refcomm.commtensor import arrays
+from refcomm.commtensor.claims import Handle, settle
+from refcomm.commtensor.tensor import wrap
+from refcomm.commtensor.trees import by_path, leaves, mapped
+from refcomm.runtime.world import ProcessGroup
+from refcomm.tracing.ambient import keeping_grad_mode
+
+_LONGEST_ARGUMENT = 200
+
+
+class Slot:
+    """Stands for one result of a node. `number` is given when the graph is complete."""
+
+    __slots__ = ("form", "number")
+
+    def __init__(self, form: str = "") -> None:
+        self.form, self.number = form, -1
+
+    def __repr__(self) -> str:
+        return f"%{self.number}"
+
+
+@dataclass(eq=False)
+class Node:
+    """`run` takes `args` and `kwargs` with values in place of slots, and returns a value for each of `results`."""
+
+    name: str
+    run: Callable[[tuple[Any, ...], dict[str, Any]], list[Any]]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: list[Slot]
+    line: str
+    communicates: bool = False
+    # Checks of the graph's own assumptions are no part of the program.
+    listed: bool = True
+    # The slots that no later node needs.
+    spent: list[Slot] = field(default_factory=list)
+
+    def needs(self) -> list[Slot]:
+        return [leaf for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Slot)]
+
+    def __str__(self) -> str:
+        given = [*map(_shown, self.args)]
+        given += [f"{name}={_shown(value)}" for name, value in self.kwargs.items() if value is not None]
+        results = ", ".join(f"{slot}: {slot.form}" if slot.form else str(slot) for slot in self.results)
+        return f"{results}{' = ' if results else ''}{self.name}({', '.join(given)})"
+
+
+class _Text(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _shown(tree: Any) -> str:
+    def short(leaf: Any) -> Any:
+        if isinstance(leaf, enum.Enum):
+            return _Text(leaf.name)
+        if isinstance(leaf, ProcessGroup):
+            return leaf.group_name
+        return _Text(leaf.__name__) if callable(leaf) and hasattr(leaf, "__name__") else leaf
+
+    text = " ".join(repr(mapped(short, tree)).split())
+    return text if len(text) <= _LONGEST_ARGUMENT else f"{text[:_LONGEST_ARGUMENT]}..."
+
+
+class Graph:
+    """The array operations and the communication of one run of a function, on this rank.
+
+    Call it to run them again, on arguments of the same shapes and dtypes. `str(graph)` lists one node a line.
+    """
+
+    def __init__(self, parameters: tuple[Any, ...], nodes: list[Node]) -> None:
+        """`parameters` are the arguments, with slots in place of arrays. The last node's argument is the result."""
+        self._parameters, self._nodes = by_path(parameters, "args"), nodes
+        self._count = len(parameters)
+        last: dict[Slot, Node] = {}
+        for node in nodes:
+            last |= dict.fromkeys([*node.results, *node.needs()], node)
+        for number, (slot, node) in enumerate(last.items()):
+            slot.number = number
+            node.spent.append(slot)
+
+    def __call__(self, *args: Any) -> Any:
+        if dispatch.needed():
+            raise RuntimeError("trace: a graph cannot be replayed while tracing; call the function that it came from")
+        values = self._bind(args)
+        with keeping_grad_mode():
+            return self._replay(values)
+
+    def _replay(self, values: dict[Slot, Any]) -> Any:
+        def look_up(leaf: Any) -> Any:
+            return values[leaf] if type(leaf) is Slot else leaf
+
+        for node in self._nodes[:-1]:
+            if node.name != "input":
+                results = node.run(mapped(look_up, node.args), mapped(look_up, node.kwargs))
+                if len(results) != len(node.results):
+                    raise RuntimeError(
+                        f"replay: {node.name} at {node.line} gave {len(results)} arrays, "
+                        f"and {len(node.results)} when it was traced. If the function sets up state on its first run, "
+                        "as an optimizer does, run it once before trace"
+                    )
+                values.update(zip(node.results, results, strict=True))
+            for slot in node.spent:
+                del values[slot]
+        return mapped(_plain, mapped(look_up, self._nodes[-1].args[0]))
+
+    def _bind(self, args: tuple[Any, ...]) -> dict[Slot, Any]:
+        """Checks every argument before anything is sent."""
+        if len(args) != self._count:
+            raise TypeError(f"replay: expected {self._count} arguments, as were traced, got {len(args)}")
+        given, values = by_path(args, "args"), {}
+        # Their order counts, since a function may loop over a dict.
+        if list(given) != list(self._parameters):
+            raise ValueError(
+                f"replay: expected arguments nested as those traced ({', '.join(self._parameters)}), "
+                f"got {', '.join(given)}"
+            )
+        for path, traced in self._parameters.items():
+            value = given[path]
+            array = value._array if isinstance(value, Handle) else value
+            if not isinstance(traced, Slot):
+                if value is not traced and (type(value) is not type(traced) or value != traced):
+                    raise ValueError(
+                        f"replay: {path}: expected {traced!r}, as was traced, got {value!r}; "
+                        "only arrays may differ, so pass it as one or trace again"
+                    )
+            elif not arrays.is_array(array):
+                raise TypeError(f"replay: {path}: expected an array, {traced.form}, got {type(value).__name__}")
+            elif arrays.form(array) != traced.form:
+                raise ValueError(
+                    f"replay: {path}: expected the dtype and shape that were traced, {traced.form}, "
+                    f"got {arrays.form(array)}; trace again for these"
+                )
+            else:
+                values[traced] = value if isinstance(value, Handle) else wrap(value)
+        return values
+
+    def __str__(self) -> str:
+        return "\n".join(str(node) for node in self._nodes if node.listed)
+
+    def __repr__(self) -> str:
+        return f"<refcomm graph of {sum(node.listed for node in self._nodes)} nodes>"
+
+    def to_dot(self) -> str:
+        """The graph in Graphviz's DOT language. Communication is shaded."""
+        lines = ["digraph refcomm {", '  node [shape=box, fontname="monospace"];']
+        makers: dict[Slot, int] = {}
+        for index, node in enumerate(node for node in self._nodes if node.listed):
+            label = str(node).replace("\\", "\\\\").replace('"', '\\"')
+            style = ", style=filled, fillcolor=lightblue" if node.communicates else ""
+            lines.append(f'  n{index} [label="{label}"{style}];')
+            lines += [f"  n{maker} -> n{index};" for maker in dict.fromkeys(makers[slot] for slot in node.needs())]
+            makers |= dict.fromkeys(node.results, index)
+        return "\n".join([*lines, "}", ""])
+
+
+def _plain(leaf: Any) -> Any:
+    if not isinstance(leaf, Handle):
+        return leaf
+    settle(leaf, False)
+    return leaf._array

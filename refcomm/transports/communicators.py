@@ -1,0 +1,52 @@
+"""Making communicators and exchanging documents on them, in steps that can be given up on."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Generator, Sequence
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from refcomm.transports.base import Request, Steps
+from refcomm.transports.mpi import all_gather_unevenly
+
+
+def duplicate(comm: MPI.Intracomm) -> Generator[Request, None, MPI.Intracomm]:
+    copy, request = comm.Idup()
+    yield request
+    # A subclass of the user's stays behind, and errors become exceptions whatever the parent's handler is.
+    copy = MPI.Intracomm(copy)
+    copy.Set_errhandler(MPI.ERRORS_RETURN)
+    return copy
+
+
+def create_communicator(parent: MPI.Intracomm, ranks: Sequence[int], tag: int) -> MPI.Intracomm:
+    """A communicator of some of `parent`'s ranks. This blocks, so all of them must be known to be here."""
+    everyone = parent.Get_group()
+    members = everyone.Incl(list(ranks))
+    try:
+        return parent.Create_group(members, tag)
+    finally:
+        members.Free()
+        everyone.Free()
+
+
+def meet(comm: MPI.Intracomm, ranks: Sequence[int], tag: int) -> Steps:
+    """A barrier among ranks that share no communicator yet."""
+    own, distance = ranks.index(comm.Get_rank()), 1
+    while distance < len(ranks):
+        sent = comm.Isend(b"", ranks[(own + distance) % len(ranks)], tag)
+        yield comm.Irecv(bytearray(), ranks[own - distance], tag)
+        yield sent
+        distance *= 2
+
+
+def share(comm: MPI.Intracomm, document: object) -> Generator[Request, None, list[Any]]:
+    own = np.frombuffer(json.dumps(document).encode(), np.uint8)
+    own_size, sizes = np.array([len(own)]), np.empty(comm.Get_size(), np.int64)
+    yield comm.Iallgather(own_size, sizes)
+    everyone = np.empty(sizes.sum(), np.uint8)
+    yield all_gather_unevenly(comm, own, everyone, sizes.tolist())
+    return [json.loads(part.tobytes()) for part in np.split(everyone, np.cumsum(sizes)[:-1])]

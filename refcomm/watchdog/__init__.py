@@ -1,0 +1,1 @@
+"""Notices stalls, gathers a verdict, and decides when a job is ended."""

@@ -1,0 +1,74 @@
+"""refcomm's own threads, told apart from the user's, any of which could still break a cycle of waits."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from types import FrameType
+
+from refcomm.tracker.sites import outwards
+
+_own: set[int] = set()
+_IDLE_WORKER, _BUSY_WORKER = "concurrent.futures.thread._worker", "concurrent.futures.thread.run"
+_JOINS = ("threading.join", "threading._shutdown")
+# The functions that wait for futures, each with its name for them.
+_FUTURE_WAITS = {
+    "concurrent.futures._base.result": "self",
+    "concurrent.futures._base.exception": "self",
+    "concurrent.futures._base.wait": "fs",
+    "concurrent.futures._base.as_completed": "fs",
+}
+
+
+def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
+    def run() -> None:
+        _own.add(threading.get_ident())
+        try:
+            target()
+        finally:
+            _own.discard(threading.get_ident())
+
+    thread = threading.Thread(target=run, name=f"refcomm-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+def user_frames() -> dict[int, FrameType]:
+    return {thread: frame for thread, frame in sys._current_frames().items() if thread not in _own}
+
+
+def count_user_threads() -> int:
+    """Those that might act by themselves, and not only after another that is counted."""
+    frames = list(user_frames().values())
+    return max(1, sum(not _only_follows(frame, frames) for frame in frames))
+
+
+def _only_follows(innermost: FrameType, threads: list[FrameType]) -> bool:
+    """Whether a thread is a pool's idle worker, or waits without a timeout for a thread or for a worker's result."""
+    if _function(innermost) == _IDLE_WORKER:
+        return True
+    for frame in outwards(innermost):
+        if _function(frame) in _JOINS:
+            return frame.f_locals.get("timeout") is None
+        if name := _FUTURE_WAITS.get(_function(frame)):
+            variables = frame.f_locals
+            futures = [variables.get(name)] if name == "self" else variables.get(name)
+            return variables.get("timeout") is None and _are_being_run(futures, threads)
+        if frame.f_globals is not vars(threading):
+            break
+    return False
+
+
+def _are_being_run(futures: object, threads: list[FrameType]) -> bool:
+    """Any other future may be completed by what is not a Python thread, or by refcomm."""
+    if not isinstance(futures, (list, set)):
+        return False
+    workers = [frame for top in threads for frame in outwards(top) if _function(frame) == _BUSY_WORKER]
+    unfinished = {future for future in futures.copy() if isinstance(future, Future) and not future.done()}
+    return bool(unfinished) and unfinished <= {getattr(frame.f_locals.get("self"), "future", None) for frame in workers}
+
+
+def _function(frame: FrameType) -> str:
+    return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
