@@ -60,7 +60,7 @@ lint: $(VENV)/.test
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
-	$(VENV)/bin/lint-imports --no-cache
+	$(VENV)/bin/lint-imports --no-cache --no-logo
 
 BENCH = $(MPIEXEC) -n 2 --bind-to core $(PY)
 BENCH_ARGS ?= all --sizes 8,64K,1M,16M,64M --compare --no-gloo

@@ -39,8 +39,6 @@ class Settings:
     segment_size: int | None = None
     gpu_transfer: str = "auto"
     ucc_library: str | None = None
-    # Under `refcomm run`, where no call can be handed an error, so a verdict ends the job.
-    intercepted: bool = False
     # Under `refcomm supervise`: the folder in which it leaves notes.
     control: Path | None = None
 

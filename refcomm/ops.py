@@ -1,4 +1,4 @@
-"""One description of each operation, read by validation, the check, the transfer, the tracer and the analyzer."""
+"""One description of each operation, read by validation, the check, the algorithms, the tracer and the analyzer."""
 
 from __future__ import annotations
 
@@ -22,23 +22,32 @@ class ReduceOp(enum.Enum):
     __hash__ = object.__hash__
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Op:
     """An operation.
 
-    `pattern` is the backend method that carries it. `reads` and `writes` name the public function's
-    array arguments; an operation that works in place has the same name in both.
+    `pattern` is the transport's call that carries it. `reads` and `writes` name the public function's
+    array arguments; an operation that works in place has the same name in both. `root` names its root or peer.
     """
 
     name: str
     pattern: str
     reads: str = ""
     writes: str = ""
+    root: str = ""
+    # The global rank that is the root if none is given.
+    default_root: int | None = None
     reduces: bool = False
     # Whether each rank's share is an array of its own, rather than a part of one array.
     listed: bool = False
     # Checked under REFCOMM_CHECK=0 too, because the check is what the operation consists of.
     always_checked: bool = False
+    # Whether arrays agree if their element counts do, as in PyTorch.
+    by_count: bool = False
+
+    def __post_init__(self) -> None:
+        self.in_place = self.reads == self.writes
+        self.reads_list, self.writes_list = names_a_list(self.reads), names_a_list(self.writes)
 
     @property
     def node(self) -> str:
@@ -51,15 +60,15 @@ def names_a_list(argument: str) -> bool:
     return argument.endswith(("list", "lists", "tensors"))
 
 
-BROADCAST = Op("broadcast", "broadcast", "tensor", "tensor")
+BROADCAST = Op("broadcast", "broadcast", "tensor", "tensor", "src")
 ALL_REDUCE = Op("all_reduce", "all_reduce", "tensor", "tensor", reduces=True)
 ALL_REDUCE_COALESCED = Op("all_reduce_coalesced", "all_reduce", "tensors", "tensors", reduces=True)
-REDUCE = Op("reduce", "reduce", "tensor", "tensor", reduces=True)
+REDUCE = Op("reduce", "reduce", "tensor", "tensor", "dst", reduces=True)
 ALL_GATHER = Op("all_gather", "all_gather", "tensor", "tensor_list", listed=True)
 ALL_GATHER_SINGLE = Op("all_gather_single", "all_gather", "input_tensor", "output_tensor")
 ALL_GATHER_COALESCED = Op("all_gather_coalesced", "all_gather", "input_tensor_list", "output_tensor_lists")
-GATHER = Op("gather", "gather", "tensor", "gather_list", listed=True)
-SCATTER = Op("scatter", "scatter", "scatter_list", "tensor", listed=True)
+GATHER = Op("gather", "gather", "tensor", "gather_list", "dst", 0, listed=True)
+SCATTER = Op("scatter", "scatter", "scatter_list", "tensor", "src", 0, listed=True)
 REDUCE_SCATTER = Op("reduce_scatter", "reduce_scatter", "input_list", "output", reduces=True, listed=True)
 REDUCE_SCATTER_SINGLE = Op("reduce_scatter_single", "reduce_scatter", "input", "output", reduces=True)
 ALL_TO_ALL = Op("all_to_all", "all_to_all", "input_tensor_list", "output_tensor_list", listed=True)
@@ -73,7 +82,7 @@ ALL_GATHER_OBJECT = Op("all_gather_object", "all_gather")
 GATHER_OBJECT = Op("gather_object", "gather")
 SCATTER_OBJECT_LIST = Op("scatter_object_list", "scatter")
 
-SEND = Op("send", "send", reads="tensor")
-RECV = Op("recv", "recv", writes="tensor")
-SEND_OBJECT_LIST = Op("send_object_list", "send")
-RECV_OBJECT_LIST = Op("recv_object_list", "recv")
+SEND = Op("send", "send", reads="tensor", root="dst")
+RECV = Op("recv", "recv", writes="tensor", root="src")
+SEND_OBJECT_LIST = Op("send_object_list", "send", root="dst")
+RECV_OBJECT_LIST = Op("recv_object_list", "recv", root="src")

@@ -24,7 +24,7 @@ def write_run(folder, size, hangs):
         tracker = new_tracker(folder / "models", int(late), size, epoch=epoch)
         world = tracker.open_group("0", "default_pg", range(size), 1800.0)
         for call in range(CALLS - 1):
-            tracker.leave(enter(tracker, world, "all_reduce", 1 + call % 50))
+            tracker.end(enter(tracker, world, "all_reduce", 1 + call % 50))
         if hangs and not late:
             enter(tracker, world, "all_reduce")
         tracker.note(ending={"how": "terminated" if hangs else "finished"})

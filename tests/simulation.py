@@ -1,13 +1,14 @@
 """Plays a generated program on real trackers and record files, without MPI, until no rank can move."""
 
 import random
-import sys
 import time
 from collections import defaultdict, deque
 
 from refcomm.records import layout
 from refcomm.records.folder import record_path
-from refcomm.tracker.tracker import Signature, Tracker
+from refcomm.records.spec import Spec
+from refcomm.tracker.entries import CallRecord, Signature
+from refcomm.tracker.tracker import Tracker
 
 SECOND = 10**9
 
@@ -21,12 +22,16 @@ def new_tracker(folder, rank, size, ring=2000, run_id="run-test", epoch=None, sk
 
 def enter(tracker, counters, op, length=1, peer=-1, tag=-1):
     kind = {"send": layout.SEND, "recv": layout.RECV}.get(op, layout.COLLECTIVE)
-    spec = {"op": op, "backend": "mpi", "dtype": "float64", "shape": [[length]], "inputs": [[length]]}
-    entry = tracker.prepare(counters, Signature(spec, 0, 10_000), sys._getframe(1))
-    counters.messages += kind != layout.COLLECTIVE
-    pairing = tracker.count_sent(counters, peer, tag) if op == "send" else 0
-    tracker.enter(entry, layout.BLOCKED, kind, peer, tag, pairing)
+    spec = Spec(op=op, backend="mpi", dtype="float64", shape=[[length]], inputs=[[length]])
+    pairing = tracker.count(counters, peer, tag, layout.SENT_WORD) if op == "send" else 0
+    entry = CallRecord()
+    tracker.begin(entry, counters, Signature(spec, 0), tracker.find_site(1), layout.BLOCKED, kind, peer, tag, pairing)
     return entry
+
+
+def receive(tracker, entry, peer, tag, pairing):
+    tracker.match(entry, peer, pairing)
+    tracker.count(entry.counters, peer, tag, layout.RECEIVED_WORD)
 
 
 def simulate(program, folder, seed):
@@ -67,13 +72,13 @@ def simulate(program, folder, seed):
                 while not mail[peer, rank, tag]:
                     yield False
                 letter = mail[peer, rank, tag].popleft()
-                tracker.count_received(entry, peer, tag, letter.setdefault("taken", letter["pairing"]))
+                receive(tracker, entry, peer, tag, letter.setdefault("taken", letter["pairing"]))
             elif name == "slow":
                 continue
             else:
                 fates[rank] = name
                 return
-            tracker.leave(entry)
+            tracker.end(entry)
             yield True
         fates[rank] = "exit"
 

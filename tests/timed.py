@@ -11,8 +11,9 @@ from types import SimpleNamespace
 from unittest import mock
 
 from refcomm.records import layout
-from refcomm.tracker.tracker import CallRecord, Signature
-from tests.simulation import SECOND, new_tracker
+from refcomm.records.spec import Spec
+from refcomm.tracker.entries import CallRecord, Signature
+from tests.simulation import SECOND, new_tracker, receive
 
 EPOCH = 10**15
 LATENCY = 20e-6
@@ -70,12 +71,12 @@ def _play(size, program, groups, check, jitter, draw):
             elif op == "irecv":
                 pending.append(call)
             elif op in ("recv", "wait"):
-                for receive in [call] if op == "recv" else [pending.pop(0) for _ in pending[:]]:
-                    while len(mail[receive.other, rank]) < receive.number:
+                for waited in [call] if op == "recv" else [pending.pop(0) for _ in pending[:]]:
+                    while len(mail[waited.other, rank]) < waited.number:
                         yield False
-                    came = max(receive.created, mail[receive.other, rank][receive.number - 1]) + LATENCY
-                    receive.waited = now if op == "wait" and came > now else None
-                    receive.started = receive.ended = came
+                    came = max(waited.created, mail[waited.other, rank][waited.number - 1]) + LATENCY
+                    waited.waited = now if op == "wait" and came > now else None
+                    waited.started = waited.ended = came
                     now = max(now, came)
             else:
                 members, present = groups[call.other], meetings[call.other, call.number]
@@ -112,17 +113,17 @@ def _record(tracker, groups, calls, read, label):
                 spec |= {"shape": [[65536]], "label": label, "root": counters.ranks[0] if op == "broadcast" else None}
             site = {"filename": call.code.co_filename, "line": call.line, "name": call.code.co_name}
             text = layout.encode(site | {"thread_id": 1, "thread_name": "MainThread"})
-            prepared[key] = Signature(spec, 0, 10_000), SimpleNamespace(text=text, position=-1)
+            prepared[key] = Signature(Spec(**spec), 0), SimpleNamespace(text=text, position=-1)
         entry = CallRecord()
-        entry.counters, (entry.signature, entry.site) = counters, prepared[key]
         peer, tag = (-1, -1) if kind == layout.COLLECTIVE else (call.other, 0)
-        counters.messages += kind != layout.COLLECTIVE
-        pairing = tracker.count_sent(counters, peer, tag) if kind == layout.SEND else 0
+        pairing = tracker.count(counters, peer, tag, layout.SENT_WORD) if kind == layout.SEND else 0
         blocks = call.op == op or call.waited is not None
-        tracker.enter(entry, layout.BLOCKED if blocks else layout.UNWATCHED, kind, peer, tag, pairing)
+        tracker.begin(
+            entry, counters, *prepared[key], layout.BLOCKED if blocks else layout.UNWATCHED, kind, peer, tag, pairing
+        )
         if call.ended is not None:
             if kind == layout.RECV:
-                tracker.count_received(entry, peer, tag, call.number)
-            tracker.leave(entry)
+                receive(tracker, entry, peer, tag, call.number)
+            tracker.end(entry)
         for word, time in enumerate((call.created, call.started, call.ended, call.waited), layout.CREATED_WORD):
             entry.words[entry.base + word] = read(time)

@@ -1,55 +1,77 @@
-"""Chooses the backend of a call, and how its GPU arrays reach it."""
+"""Chooses the transport of a call, and how its GPU arrays reach it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
 
+from refcomm.buffers.blocks import Space
 from refcomm.buffers.codecs import Codec
 from refcomm.buffers.cuda import Gpu
+from refcomm.config import Settings
 from refcomm.errors import DistBackendError
-from refcomm.transports.base import Backend, Courier
-from refcomm.transports.staging import DeviceBackend
+from refcomm.transports.base import Arguments, Start, Transport
+from refcomm.transports.staging import staged
 
 if TYPE_CHECKING:
     from refcomm.transports.team import Team
 
+# Whether a library takes device pointers for a pattern, given whether the call blocks.
+TakesPointers = Callable[[str, bool], bool]
 
-@dataclass(frozen=True)
+
 class Route:
-    """`mpi` carries what goes piece by piece, and the whole call if ranks turn out to have chosen differently."""
+    """MPI carries what goes piece by piece, whichever `transport` carries the rest."""
 
-    backend: Backend
-    mpi: Courier
-    # UCC picks its algorithm by the kind of memory, so ranks must agree on it.
-    by_ucc_pointer: bool = False
+    def __init__(
+        self, team: Team, settings: Settings, space: Space, pattern: str, codec: Codec | None, on_mpi: bool
+    ) -> None:
+        """`on_mpi` is for a call whose ranks have turned out to choose differently."""
+        self.team, self.space = team, space
+        self.gpu = space if isinstance(space, Gpu) else None
+        wire, op = (codec.wire, codec.op) if codec else (None, None)
+        self.transport: Transport = team.transports["cuda" if self.gpu else "cpu"]
+        if on_mpi or not self.transport.supports(pattern, wire, op):
+            self.transport = team.mpi
+        self.is_mpi = self.transport is team.mpi
+        # UCC picks its algorithm by the kind of memory, so ranks must agree on it.
+        self.by_ucc_pointer = False
+        # A binding knows no size, so one serves many plans.
+        self._bound: dict[Arguments, Start] = {}
+        if self.gpu is None:
+            return
+        how = settings.gpu_transfer
+        self._mpi_takes = _mpi_takes("auto" if how == "direct" and (on_mpi or not self.is_mpi) else how)
+        if self.is_mpi:
+            return
+        if how == "direct" and team.ucc_on_gpu is None:
+            raise DistBackendError(
+                "REFCOMM_GPU_TRANSFER=direct, but on some rank UCC has no CUDA support, or no GPU was in use when the "
+                "group was made. Call refcomm.select_gpu() before init_process_group, or unset the variable"
+            )
+        # Without the check, a rank cannot know that the others' arrays are on GPUs too.
+        if how != "staged" and settings.check and team.ucc_on_gpu and team.ucc_on_gpu.supports(pattern, wire, op):
+            self.transport, self.by_ucc_pointer = team.ucc_on_gpu, True
+
+    def bind(self, arguments: Arguments) -> Start:
+        if arguments.recv_counts is not None:
+            return self._bind(arguments)
+        return self._bound.get(arguments) or self._bound.setdefault(arguments, self._bind(arguments))
+
+    def _bind(self, arguments: Arguments) -> Start:
+        start = self.transport.bind(arguments)
+        if self.gpu is None:
+            return start
+        takes = partial(self._mpi_takes, arguments.pattern) if self.is_mpi else lambda _: self.by_ucc_pointer
+        return staged(start, self.gpu, takes)
+
+    def messages(self, start: Start) -> Start:
+        """For what the MPI transport has bound as messages."""
+        return start if self.gpu is None else staged(start, self.gpu, partial(self._mpi_takes, "message"))
 
 
-def route(team: Team, gpu: Gpu | None, pattern: str, codec: Codec | None, gpu_transfer: str, checked: bool) -> Route:
-    wire, op = (codec.wire, codec.op) if codec else (None, None)
-    backend = team.backends["cuda" if gpu else "cpu"]
-    if not backend.supports(pattern, wire, op):
-        backend = team.mpi
-    if gpu is None:
-        return Route(backend, team.mpi)
-    if backend is team.mpi:
-        mpi = mpi_for(team, gpu, gpu_transfer)
-        return Route(mpi, mpi)
-    if gpu_transfer == "direct" and team.ucc_on_gpu is None:
-        raise DistBackendError(
-            "REFCOMM_GPU_TRANSFER=direct, but on some rank UCC has no CUDA support, or no GPU was in use when the "
-            "group was made. Call refcomm.select_gpu() before init_process_group, or unset the variable"
-        )
-    # Without the check, a rank cannot know that the others' arrays are on GPUs too.
-    aware = team.ucc_on_gpu if gpu_transfer != "staged" and checked else None
-    direct = aware is not None and aware.supports(pattern, wire, op)
-    on_gpu = cast(Backend, DeviceBackend(aware if direct else backend, gpu, lambda *_: direct))
-    return Route(on_gpu, mpi_for(team, gpu, "staged" if gpu_transfer == "staged" else "auto"), direct)
-
-
-def mpi_for(team: Team, gpu: Gpu | None, gpu_transfer: str) -> Courier:
-    if gpu is None:
-        return team.mpi
+def _mpi_takes(gpu_transfer: str) -> TakesPointers:
     # It imports mpi4py.MPI, which has been started by now.
     from refcomm.transports import awareness
 
@@ -60,4 +82,4 @@ def mpi_for(team: Team, gpu: Gpu | None, gpu_transfer: str) -> Courier:
             "crash it. Unset the variable to stage through the host, or use an MPI that was built with CUDA"
         )
     direct = gpu_transfer == "direct" or (gpu_transfer == "auto" and bool(aware))
-    return cast(Courier, DeviceBackend(team.mpi, gpu, awareness.aware_mpi_takes if direct else lambda *_: False))
+    return awareness.aware_mpi_takes if direct else lambda pattern, blocking: False

@@ -1,7 +1,7 @@
 """What must agree across the ranks of one collective, and who is at fault when it does not.
 
-A call is described by a spec, a JSON object. The fingerprint of equal specs is equal, and comparing it is
-all that a healthy job pays. Where fingerprints differ, `compare` decides.
+The fingerprint of equal specs is equal, and comparing it is all that a healthy job pays.
+Where fingerprints differ, `compare` decides.
 """
 
 from __future__ import annotations
@@ -17,9 +17,11 @@ from refcomm.analysis import transfers, wording
 from refcomm.analysis.finding import Finding
 from refcomm.ranks import name_ranks
 from refcomm.records.model import Json, place
+from refcomm.records.spec import Shapes, Spec
 
 MODULUS = 1 << 61
 _FIELDS = ("op", "label", "dtype", "root", "reduce_op", "splits", "shape", "ranks", "group_backend")
+_FINGERPRINTED = operator.attrgetter(*_FIELDS, "backend", "by_ucc_pointer", "rides")
 _PAIRS_SHOWN = 3
 
 
@@ -27,46 +29,51 @@ def digest(*values: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=8).digest(), "little") % MODULUS
 
 
-def fingerprint(spec: Json) -> int:
-    return digest(*(spec.get(key) for key in (*_FIELDS, "backend", "by_ucc_pointer", "rides")))
+def fingerprint(spec: Spec) -> int:
+    return digest(*_FINGERPRINTED(spec))
 
 
-def balance(spec: Json, rank: int) -> int:
+def balance(spec: Spec, rank: int) -> int:
     """For an uneven all_to_all, a number that sums to zero over the group if all pairs agree."""
-    sent = sum(digest(rank, peer, count) for peer, count in enumerate(spec.get("sends", ())))
-    expected = sum(digest(peer, rank, count) for peer, count in enumerate(spec.get("expects", ())))
-    sent += sum(digest(rank, peer, dtype, size) for peer, dtype, _, size in spec.get("to", ()))
-    expected += sum(digest(peer, rank, dtype, size) for peer, dtype, _, size in spec.get("from", ()))
+    if not (spec.sends or spec.to or spec.from_ or spec.other_buffer):
+        return 0
+    sent = sum(digest(rank, peer, count) for peer, count in enumerate(spec.sends or ()))
+    expected = sum(digest(peer, rank, count) for peer, count in enumerate(spec.expects or ()))
+    sent += sum(digest(rank, peer, dtype, size) for peer, dtype, _, size in (spec.to or ()))
+    expected += sum(digest(peer, rank, dtype, size) for peer, dtype, _, size in (spec.from_ or ()))
     # A rank whose own two buffers differ upsets the balance alone.
-    return (sent - expected + (digest(rank) if "other_buffer" in spec else 0)) % MODULUS
+    return (sent - expected + (digest(rank) if spec.other_buffer is not None else 0)) % MODULUS
 
 
 @dataclass
 class Side:
     """One rank's view of a collective."""
 
-    spec: Json
+    spec: Spec
     site: Json
 
 
 def compare(sides: Mapping[int, Side], members: Sequence[int], group: str, about: str, seq: int) -> Finding | None:
     """The first difference among `sides`, by global rank. `about` names the group in the message."""
-    specs = {rank: side.spec for rank, side in sides.items() if side.spec and not side.spec.get("abridged")}
+    specs = {rank: side.spec for rank, side in sides.items() if side.spec.op and not side.spec.abridged}
     if len(specs) < 2:
         return None
-    uneven = any("splits" in spec or "sends" in spec for spec in specs.values())
-    is_mpi4py = any(transfers.is_typed(spec) for spec in specs.values())
+    uneven = any(spec.splits is not None or spec.sends is not None for spec in specs.values())
+    is_mpi4py = any(spec.typed for spec in specs.values())
+    # The PyTorch backend compares element counts, so its spec differs from refcomm's own for the very same arrays.
+    same_arrays = len({repr((spec.inputs, spec.outputs)) for spec in specs.values()}) == 1
+    same_arrays &= all(spec.inputs for spec in specs.values())
     for field in _FIELDS:
         if is_mpi4py and field in ("dtype", "splits", "shape"):
             culprits, lines = _compare_typed(specs, sides, field, members)
-        elif field == "splits" and any("sends" in spec for spec in specs.values()):
+        elif field == "splits" and any(spec.sends is not None for spec in specs.values()):
             culprits, lines = _compare_pairs(specs, sides, members)
-        elif field == ("shape" if uneven else "splits"):
+        elif field == ("shape" if uneven else "splits") or (field == "shape" and same_arrays):
             continue
         else:
             culprits, lines = _compare_values(specs, sides, _value_of(field, len(members)), field, members)
         if lines:
-            op = Counter(spec["op"] for spec in specs.values()).most_common(1)[0][0]
+            op = Counter(spec.op for spec in specs.values()).most_common(1)[0][0]
             name = "backend" if field == "group_backend" else field
             blame = f"; {name_ranks(culprits)} {'differs' if len(culprits) == 1 else 'differ'}" if culprits else ""
             what = "count" if is_mpi4py and field in ("splits", "shape") else name
@@ -79,15 +86,15 @@ def compare(sides: Mapping[int, Side], members: Sequence[int], group: str, about
 
 
 def _compare_typed(
-    specs: dict[int, Json], sides: Mapping[int, Side], field: str, members: Sequence[int]
+    specs: dict[int, Spec], sides: Mapping[int, Side], field: str, members: Sequence[int]
 ) -> tuple[list[int], list[str]]:
-    value_of: Callable[[Json], object] = transfers.compared_type if field == "dtype" else lambda spec: spec.get("bytes")
+    value_of: Callable[[Spec], object] = transfers.compared_type if field == "dtype" else lambda spec: spec.bytes
     even = {rank: spec for rank, spec in specs.items() if value_of(spec) is not None}
     if even and field != "splits" and (found := _compare_values(even, sides, value_of, field, members))[1]:
         return found
-    counted = {rank: spec for rank, spec in specs.items() if "splits" in spec}
+    counted = {rank: spec for rank, spec in specs.items() if spec.splits is not None}
     if field == "splits" and (even or counted):
-        return _compare_values(counted, sides, operator.itemgetter("splits"), field, members) if counted else ([], [])
+        return _compare_values(counted, sides, operator.attrgetter("splits"), field, members) if counted else ([], [])
     pairs = transfers.disputes(specs, members, field)
     lines = [
         f"  rank {source} sends {sent} to rank {target} at {place(sides[source].site)}, "
@@ -97,16 +104,20 @@ def _compare_typed(
     return _blame_pairs([pair[:2] for pair in pairs], lines, members)
 
 
-def _value_of(field: str, size: int) -> Callable[[Json], object]:
+def _elements(spec: Spec) -> int:
+    return math.prod(spec.shape[0]) if spec.shape else 0
+
+
+def _value_of(field: str, size: int) -> Callable[[Spec], object]:
     if field == "splits":
-        return lambda spec: spec.get("splits") or [math.prod(spec["shape"][0])] * size
-    return lambda spec: spec.get(field)
+        return lambda spec: spec.splits or [_elements(spec)] * size
+    return operator.attrgetter(field)
 
 
 def _compare_values(
-    specs: dict[int, Json],
+    specs: dict[int, Spec],
     sides: Mapping[int, Side],
-    value_of: Callable[[Json], object],
+    value_of: Callable[[Spec], object],
     field: str,
     members: Sequence[int],
 ) -> tuple[list[int], list[str]]:
@@ -127,23 +138,23 @@ def _compare_values(
             detail = wording.clip(detail.format(value_of(spec)))
             texts[rank] = f"{wording.spec_text(spec)}{detail} at {place(sides[rank].site)}"
     lines = wording.folded_lines(texts)
-    if field == "shape" and len(specs[ordered[0][0]]["shape"]) > 1:
-        lines.append(_first_odd_array(specs[ordered[0][0]], specs[ordered[-1][0]]))
+    if field == "shape" and len(specs[ordered[0][0]].shape or ()) > 1:
+        lines.append(_first_odd_array(*(specs[ordered[camp][0]].shape or () for camp in (0, -1))))
     return culprits, lines
 
 
-def _first_odd_array(one: Json, other: Json) -> str:
-    for index, (mine, theirs) in enumerate(zip(one["shape"], other["shape"], strict=False)):
+def _first_odd_array(one: Shapes, other: Shapes) -> str:
+    for index, (mine, theirs) in enumerate(zip(one, other, strict=False)):
         if mine != theirs:
             return f"  the first difference is in array {index}: {mine} against {theirs}"
-    return f"  one side has {len(one['shape'])} arrays, the other {len(other['shape'])}"
+    return f"  one side has {len(one)} arrays, the other {len(other)}"
 
 
 def _compare_pairs(
-    specs: dict[int, Json], sides: Mapping[int, Side], members: Sequence[int]
+    specs: dict[int, Spec], sides: Mapping[int, Side], members: Sequence[int]
 ) -> tuple[list[int], list[str]]:
-    def counts(spec: Json, key: str) -> list[int]:
-        return list(spec.get(key) or [math.prod(spec["shape"][0]) // len(members)] * len(members))
+    def counts(spec: Spec, key: str) -> list[int]:
+        return list(getattr(spec, key) or [_elements(spec) // len(members)] * len(members))
 
     present = [(index, rank) for index, rank in enumerate(members) if rank in specs]
     sends = {rank: counts(specs[rank], "sends") for _, rank in present}

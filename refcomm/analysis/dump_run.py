@@ -33,7 +33,7 @@ def to_run(dumps: Dumps) -> Run:
         run.records[rank].calls_made = int(table.rows["serial"].max(initial=0))
     counted = not any(table.wrapped for table in tables.values())
     # Libraries of one job agree by construction, and refcomm's messages are always MPI's.
-    prints = np.array([agreement.fingerprint(d.spec | {"backend": None}) for d in catalogue.descriptions], np.int64)
+    prints = np.array([agreement.fingerprint(d.spec.replace(backend=None)) for d in catalogue.descriptions], np.int64)
     for table in tables.values():
         table.rows["fingerprint"] = prints[table.rows["spec"]]
 
@@ -73,7 +73,7 @@ def to_run(dumps: Dumps) -> Run:
 
 
 def _backend(catalogue: Catalogue, rows: Rows) -> object:
-    return catalogue.descriptions[rows["spec"][-1]].spec["backend"] if len(rows) else None
+    return catalogue.descriptions[rows["spec"][-1]].spec.backend if len(rows) else None
 
 
 def _set_aside(run: Run, gaps: Gaps, group: DumpGroup) -> None:
@@ -120,7 +120,7 @@ def _weigh_laggards(run: Run, gaps: Gaps, catalogue: Catalogue, group: DumpGroup
         at = [
             index
             for index in np.flatnonzero(ahead)[-8:].tolist()
-            if catalogue.descriptions[rows["spec"][index]].spec["op"] in SYNCHRONIZING
+            if catalogue.descriptions[rows["spec"][index]].spec.op in SYNCHRONIZING
         ]
         # In gloo's dumps a call that timed out looks finished. It would be the last that its rank made.
         if (
@@ -216,7 +216,7 @@ def _choose_modes(run: Run) -> None:
 
 def _add_notes(run: Run, gaps: Gaps, catalogue: Catalogue) -> None:
     lacking = [rank for rank in range(run.world_size) if rank not in run.records]
-    backends = {description.spec["backend"] for description in catalogue.descriptions}
+    backends = {description.spec.backend for description in catalogue.descriptions}
     notes = run.notes
     if lacking:
         notes.insert(0, f"no dump of {name_ranks(lacking)}")
@@ -229,9 +229,7 @@ def _add_notes(run: Run, gaps: Gaps, catalogue: Catalogue) -> None:
         notes.append(f"{name_ranks(failed)} gave up on a call; dumps do not say when, or whether it had timed out")
     if "gloo" in backends:
         notes.append("gloo's dumps lack sends, receives, roots and reduce ops, so a fault in those is not seen")
-    elif not backends & {"mpi", "ucc"} and not any(
-        d.spec["root"] or d.spec["reduce_op"] for d in catalogue.descriptions
-    ):
+    elif not backends & {"mpi", "ucc"} and not any(d.spec.root or d.spec.reduce_op for d in catalogue.descriptions):
         notes.append("these dumps lack roots and reduce ops, so a mismatch in those is not seen")
     if not catalogue.descriptions:
         gaps.loose_ends["recorded no call; set TORCH_FR_BUFFER_SIZE to turn the recorder on"] = list(run.records)

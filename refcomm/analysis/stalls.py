@@ -108,7 +108,7 @@ def _victims(graph: WaitGraph, causes: Iterable[Node], culprits: Iterable[int]) 
 
 def _waiting_text(wait: Wait, rank: int, beside: Wait | None) -> str:
     call = wait.calls[rank]
-    if "unseen" in call.spec:
+    if call.spec.unseen is not None:
         return f"inside {call.op} {wording.site_text(call.site)}"
     what = wording.spec_text(call.spec, call.op) if call.kind == layout.COLLECTIVE else wording.call_name(call)
     if wait is not beside and call.kind == layout.COLLECTIVE:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from refcomm.records.model import Json
+from refcomm.records.spec import Spec
 
 # Untyped memory, which programs exchange with every type. So does an empty buffer.
 RAW = "byte"
@@ -21,15 +21,13 @@ _SYNCHRONISING_WITH_DATA = {"Allreduce", "Allgather", "Alltoall"}
 
 # The sender, the receiver, and how each describes what passes between them.
 Dispute = tuple[int, int, str, str]
+# A dtype, a count of it, and the bytes.
+Share = tuple[str, int, int]
 
 
-def is_typed(spec: Json) -> bool:
-    return bool(spec.get("typed"))
-
-
-def synchronises(spec: Json) -> bool:
-    op = spec.get("op")
-    return op in _SYNCHRONISING or (op in _SYNCHRONISING_WITH_DATA and bool(spec.get("bytes")))
+def synchronises(spec: Spec) -> bool:
+    op = spec.op
+    return op in _SYNCHRONISING or (op in _SYNCHRONISING_WITH_DATA and bool(spec.bytes))
 
 
 def moved_as(dtype: str) -> str:
@@ -37,24 +35,24 @@ def moved_as(dtype: str) -> str:
     return _PARTS.get(dtype, dtype)
 
 
-def compared_type(spec: Json) -> str | None:
+def compared_type(spec: Spec) -> str | None:
     """None if it agrees with every type."""
-    dtype = spec.get("dtype", RAW)
-    return None if dtype == RAW else str(dtype) if spec.get("reduce_op") else moved_as(dtype)
+    dtype = spec.dtype or RAW
+    return None if dtype == RAW else dtype if spec.reduce_op else moved_as(dtype)
 
 
-def disputes(specs: Mapping[int, Json], members: Sequence[int], field: str) -> list[Dispute]:
+def disputes(specs: Mapping[int, Spec], members: Sequence[int], field: str) -> list[Dispute]:
     """The transfers whose two ends differ in "dtype", or in size."""
-    ends: dict[tuple[int, int], tuple[list[Json], list[Json]]] = defaultdict(lambda: ([], []))
+    ends: dict[tuple[int, int], tuple[list[Share], list[Share]]] = defaultdict(lambda: ([], []))
     for rank, spec in specs.items():
-        if "other_buffer" in spec:
-            shares = [[spec["dtype"], spec["shape"][0][0], spec["bytes"]], spec["other_buffer"]]
-            for side, share in enumerate(shares if "catter" in spec["op"] else shares[::-1]):
-                ends[rank, rank][side].append(_end(*share))
-        for side, key in enumerate(("to", "from")):
-            for index, *share in spec.get(key, ()):
-                if "to" in specs.get(peer := members[index], ()):
-                    ends[(peer, rank) if side else (rank, peer)][side].append(_end(*share))
+        if spec.other_buffer and spec.shape:
+            shares = [(spec.dtype or RAW, spec.shape[0][0], spec.bytes or 0), spec.other_buffer]
+            for side, share in enumerate(shares if "catter" in spec.op else shares[::-1]):
+                ends[rank, rank][side].append(share)
+        for side, listed in enumerate((spec.to, spec.from_)):
+            for index, dtype, count, size in listed or ():
+                if (peer := members[index]) in specs and specs[peer].to is not None:
+                    ends[(peer, rank) if side else (rank, peer)][side].append((dtype, count, size))
     return [
         (*pair, _text(sent), _text(expected))
         for pair, (sent, expected) in sorted(ends.items())
@@ -62,17 +60,13 @@ def disputes(specs: Mapping[int, Json], members: Sequence[int], field: str) -> l
     ]
 
 
-def _end(dtype: str, count: int, size: int) -> Json:
-    return {"dtype": dtype, "count": count, "bytes": size}
-
-
-def _differ(sent: list[Json], expected: list[Json], field: str) -> bool:
+def _differ(sent: list[Share], expected: list[Share], field: str) -> bool:
     # Neighbours can be linked more than once, and MPIs differ in how they pair those links up.
     if field != "dtype":
-        return sorted(end["bytes"] for end in sent) != sorted(end["bytes"] for end in expected)
-    one, other = ({compared_type(end) for end in side} for side in (sent, expected))
-    return bool(one and other) and None not in one | other and one != other
+        return sorted(size for _, _, size in sent) != sorted(size for _, _, size in expected)
+    one, other = ({moved_as(dtype) for dtype, _, _ in side} for side in (sent, expected))
+    return bool(one and other) and RAW not in one | other and one != other
 
 
-def _text(ends: list[Json]) -> str:
-    return " and ".join(f"{end['dtype']}[{end['count']}]" for end in ends) or "nothing"
+def _text(shares: list[Share]) -> str:
+    return " and ".join(f"{dtype}[{count}]" for dtype, count, _ in shares) or "nothing"

@@ -106,7 +106,7 @@ def compare_collective(run: Run, group: GroupRecord, seq: int) -> Finding | None
             sides[rank] = agreement.Side(call.spec, call.site)
             if call.state == "completed" and transfers.synchronises(call.spec):
                 met_in.add(call.op)
-    if met_in and any(side.spec.get("op") not in met_in for side in sides.values()):
+    if met_in and any(side.spec.op not in met_in for side in sides.values()):
         # That call cannot have ended without the others, so they made it through MPI that is not on record.
         return None
     about = wording.group_text(group.name, group.desc, len(group.ranks))
@@ -178,7 +178,7 @@ def _fill_collective(run: Run, wait: Wait) -> None:
         return
     wait.met = True
     wait.mismatch = compare_collective(run, wait.group, seq)
-    wait.unseen = wait.call.spec.get("unseen")
+    wait.unseen = wait.call.spec.unseen
     for rank, record in records.items():
         inside = record is None or any(
             call.is_open and call.group == name and call.kind == layout.COLLECTIVE and call.collective_seq <= seq
@@ -195,7 +195,7 @@ def _message_wait(run: Run, record: Record, group: GroupRecord, call: Call, ahea
     wait = Wait(group, {rank: call}, any_of=call.peer == layout.ANY_SOURCE)
     peers = [peer for peer in group.ranks if peer != rank] if wait.any_of else [call.peer]
     if wait.any_of and record.identity.get("intercepted"):
-        peers = list(unfold(call.spec["sources"])) if "sources" in call.spec else peers
+        peers = list(unfold(call.spec.sources)) if call.spec.sources is not None else peers
         # MPI lets a rank send to itself, from another thread or beforehand.
         if not peers or _has_idle_thread(record) or unreceived(run, group.name, rank, rank, call.tag) != 0:
             peers.append(rank)

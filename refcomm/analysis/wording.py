@@ -13,6 +13,7 @@ from refcomm.config import PACKAGE_FOLDER
 from refcomm.ranks import name_ranks
 from refcomm.records import layout
 from refcomm.records.model import Call, Json, Record, place
+from refcomm.records.spec import Spec
 
 _LINES_IN_A_LIST = 5
 _FRAMES_IN_A_STACK = 6
@@ -38,25 +39,25 @@ def shapes_text(shapes: Iterable[Iterable[int]]) -> str:
     return clip(" ".join(str(list(shape)) for shape in shapes), 80)
 
 
-def spec_text(spec: Json, default_op: str = "a call") -> str:
+def spec_text(spec: Spec, default_op: str = "a call") -> str:
     """A call's arguments, as in "all_reduce(float32[1024], SUM)"."""
     parts = []
-    if spec.get("dtype") not in (None, "object"):
-        parts.append(spec["dtype"] + shapes_text(spec.get("inputs") or spec.get("outputs") or ()))
-    if spec.get("reduce_op"):
-        parts.append(spec["reduce_op"])
-    if spec.get("root") is not None:
-        parts.append(f"root={spec['root']}")
-    if spec.get("ranks") is not None:
-        parts.append(f"ranks=[{clip(spec['ranks'], 80)}]")
-    if spec.get("label") is not None:
-        parts.append(f"label={clip(spec['label'], 80)!r}")
-    return f"{spec.get('op', default_op)}({', '.join(parts)})"
+    if spec.dtype and spec.dtype != "object":
+        parts.append(spec.dtype + shapes_text(spec.inputs or spec.outputs))
+    if spec.reduce_op:
+        parts.append(spec.reduce_op)
+    if spec.root is not None:
+        parts.append(f"root={spec.root}")
+    if spec.ranks is not None:
+        parts.append(f"ranks=[{clip(spec.ranks, 80)}]")
+    if spec.label is not None:
+        parts.append(f"label={clip(spec.label, 80)!r}")
+    return f"{spec.op or default_op}({', '.join(parts)})"
 
 
 def call_name(call: Call) -> str:
     """Which call, as in "all_reduce #41" or "recv from rank 2 (tag 0)"."""
-    if "unseen" in call.spec:
+    if call.spec.unseen is not None:
         return call.op
     if call.kind == layout.COLLECTIVE:
         return f"{call.op} #{call.collective_seq}"

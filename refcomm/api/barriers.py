@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from threading import get_ident
+from typing import Any
 
 from refcomm import ops
-from refcomm.algorithms.transfer import Buffers
-from refcomm.api import dispatch
+from refcomm.api.dispatch import hand_out, is_tracing, record, tracers
+from refcomm.buffers.blocks import HOST
+from refcomm.buffers.dtypes import UINT8
 from refcomm.config import Timeout, seconds
 from refcomm.core.group import Group
-from refcomm.core.plan import Plan, plan_barrier
+from refcomm.core.plan import Plan
 from refcomm.core.work import Work
-from refcomm.records.model import Json
+from refcomm.ops import Op
 from refcomm.runtime.world import GroupLike, member
-from refcomm.shortcuts.lookup import repeat_listed
-from refcomm.transports.base import Steps
+from refcomm.transports.base import Arguments, Never, Steps
 
 
 def barrier(
@@ -26,15 +26,7 @@ def barrier(
     timeout: Timeout | None = None,
 ) -> Work | None:
     """Return once every rank has called this. `timeout` replaces the group's; `device_ids` has no effect."""
-    if (target := member(group)) is None:
-        return None
-    if not async_op and timeout is None and repeat_listed(target, ops.BARRIER, None, None, None, None, None):
-        return None
-    if dispatch.needed():
-        return dispatch.work(ops.BARRIER, barrier, locals())
-    spec = _limited(timeout)
-    key = (ops.BARRIER, *spec.values())
-    return target.run(target.cached(key) or target.remember(key, plan_barrier(target.setting, spec)), async_op)
+    return _barrier(ops.BARRIER, group, async_op, timeout)
 
 
 def monitored_barrier(group: GroupLike = None, timeout: Timeout | None = None, wait_all_ranks: bool = False) -> None:
@@ -43,37 +35,38 @@ def monitored_barrier(group: GroupLike = None, timeout: Timeout | None = None, w
     The first timeout to run out ends it for all. With `wait_all_ranks` it always waits that long and names
     every absent rank; without, it fails as soon as one is known never to come.
     """
+    _barrier(ops.MONITORED_BARRIER, group, False, timeout, bool(wait_all_ranks))
+
+
+def _barrier(op: Op, group: GroupLike, async_op: bool, timeout: Any, wait_all_ranks: bool | None = None) -> Work | None:
     if (target := member(group)) is None:
-        return
-    if dispatch.needed():
-        dispatch.take(ops.MONITORED_BARRIER, monitored_barrier, locals())
-        return
-    spec = _limited(timeout) | {"wait_all_ranks": bool(wait_all_ranks)}
-    # A thread is in one barrier at a time, so its deadline can be kept with the plan.
-    key = (ops.MONITORED_BARRIER, get_ident(), *spec.values())
-    monitor: _Monitor = target.cached(key) or target.remember(key, _Monitor(target, spec))
-    monitor.deadline = time.monotonic() + spec.get("timeout", target.counters.timeout)
-    target.run(monitor.plan)
+        return None
+    if tracers and is_tracing():
+        shown = {"group": group, "async_op": async_op, "timeout": timeout, "wait_all_ranks": wait_all_ranks}
+        work: Work | None = record(
+            op.node, [(op, shown)], lambda _: _barrier(op, group, async_op, timeout, wait_all_ranks)
+        )
+        return work
+    key = (op, None if timeout is None else seconds(timeout), wait_all_ranks)
+    plan = target.plans.get(key) or target.planner.keep(key, _plan(target, *key))
+    deadline = time.monotonic() + (key[1] or target.counters.timeout) if op.always_checked else None
+    call = target.run(plan, deadline, None, None, async_op)
+    return hand_out(call) if async_op else None
 
 
-class _Monitor:
-    def __init__(self, group: Group, spec: Json) -> None:
-        self._ballot, self._has_peers = group.ballot, group.size > 1
-        self.deadline = 0.0
-        self.plan = Plan(group.setting, ops.MONITORED_BARRIER, spec, self._confirm)
+def _plan(group: Group, op: Op, timeout: float | None, wait_all_ranks: bool | None) -> Plan:
+    fields = {} if timeout is None else {"timeout": timeout}
+    if op is ops.BARRIER:
+        route = group.planner.route(HOST, op.pattern, None, False)
+        return group.planner.plain(op, route.bind(Arguments(op.pattern, UINT8.storage)), route.transport.name, **fields)
+    check, has_peers = group.team.check, group.size > 1
 
-    def _confirm(self, inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
+    def confirm(deadline: float, recv: None, blocking: bool) -> Steps:
         """The check has shown that all have come. A second round shows that none had given up by then."""
-        if time.monotonic() > self.deadline and self._has_peers:
-            yield _UntilTheVerdict()
-        self._ballot.cast(0, 0, False)
-        yield self._ballot
+        if time.monotonic() > deadline and has_peers:
+            yield Never()
+        if not check.post(0, 0, False):
+            yield check.request
+            check.outcome()
 
-
-class _UntilTheVerdict:
-    def Test(self) -> bool:
-        return False
-
-
-def _limited(timeout: Timeout | None) -> Json:
-    return {} if timeout is None else {"timeout": seconds(timeout)}
+    return group.planner.plain(op, confirm, "mpi", wait_all_ranks=wait_all_ranks, **fields)

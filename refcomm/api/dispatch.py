@@ -1,73 +1,108 @@
-"""Where a public function hands a call to `refcomm.lazy`, which unwraps its arrays and makes it again.
-
-A function asks only after the shortcut has declined, so an inner loop on plain arrays never gets here.
-"""
+"""From a public function to its group: find the group, view the arrays, and look up the plan."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from threading import get_ident
 from typing import Any
 
+from refcomm.buffers.views import ADAPTERS, Loan, owners_in, view_list
+from refcomm.core.call import Call
+from refcomm.core.shapes import Splits
 from refcomm.core.work import Work
 from refcomm.ops import Op
-from refcomm.runtime.world import current
-from refcomm.shortcuts import lookup
+from refcomm.runtime.world import GroupLike, member, resolve_rank
+
+# An operation and its arguments, by their public names.
+Part = tuple[Op, dict[str, Any]]
 
 # By thread, the tracer that is recording there, or None while it is running an operation itself.
 tracers: dict[int, Any] = {}
 
 
-class Wrapper:
-    """The base of `CommTensor`."""
+def collective(
+    op: Op,
+    group: GroupLike,
+    send: Any,
+    recv: Any,
+    async_op: bool,
+    label: Any = None,
+    reduce_op: Any = None,
+    root: Any = None,
+    group_root: Any = None,
+    splits: Splits | None = None,
+) -> Work | None:
+    """`send` and `recv` are the arguments that `op` reads and writes."""
+    if (target := member(group)) is None:
+        return None
+    index = resolve_rank(target, op.root, root, group_root, op.default_root) if op.root else None
+    if tracers and is_tracing():
+        return _traced(op, group, send, recv, async_op, label, reduce_op, root, group_root, splits)
 
-    __slots__ = ()
+    source: Any
+    result: Any
+    if op.in_place:
+        # The root of a broadcast only sends, and so does every other rank of a reduce.
+        writes = index is None or (index == target.rank) == (op.root == "dst")
+        reads, source, owners = (view_list if op.reads_list else ADAPTERS[type(send)])(send, op.reads, writes)
+        written, result = reads, source if writes else None
+        if writes and op.root == "src":
+            source = None
+    else:
+        if op.root and op.listed:
+            send, recv = (() if send is None else send, recv) if op.reads_list else (send, () if recv is None else recv)
+        reads, source, lent = (view_list if op.reads_list else ADAPTERS[type(send)])(send, op.reads, False)
+        written, result, owners = (view_list if op.writes_list else ADAPTERS[type(recv)])(recv, op.writes, True)
+        owners = lent, owners
+        if source is result:
+            # A transport takes one object for both sides to mean in place.
+            source = source if source is None else source[0 : source.size]
+
+    key = (op, reads, written, reduce_op, index, splits)
+    try:
+        plan = target.plans[key]
+    except (KeyError, TypeError):
+        plan = None
+    if plan is None:
+        plan = target.planner.keep(key, target.planner.on_arrays(*key))
+    call = target.run(plan, source, result, owners, async_op, label)
+    return hand_out(call, list(recv) if op.writes_list else [recv], owners) if async_op else None
 
 
-@dataclass(frozen=True)
-class Call:
-    """`function(**arguments)`. Each of `parts` is an operation and its arguments, and has a Work of its own."""
-
-    name: str
-    function: Callable[..., Any]
-    arguments: dict[str, Any]
-    parts: Sequence[tuple[Op, dict[str, Any]]]
-
-
-# `refcomm.lazy` is a later layer, so it puts its one handler here.
-handlers: list[Callable[[Call], Any]] = []
+def hand_out(call: Call, outputs: Sequence[Any] = (), owners: object = None) -> Work:
+    call.outputs = outputs
+    if owners is not None:
+        for owner in owners_in(owners):
+            if isinstance(owner, Loan):
+                owner.lend_to(call)
+    return Work(call)
 
 
-def allow_shortcuts(allowed: bool) -> None:
-    lookup.allow(allowed, list(current.runtime.groups) if current.runtime else ())
+def is_tracing() -> bool:
+    return tracers.get(get_ident()) is not None
 
 
-def needed(*arrays: Any) -> bool:
-    """Whether this thread is tracing, or there is a CommTensor among `arrays`, which may be nested lists."""
-    for value in arrays:
-        if isinstance(value, Wrapper) or (isinstance(value, (list, tuple)) and needed(*value)):
-            return True
-    return bool(tracers) and tracers.get(get_ident()) is not None
+def record(name: str, parts: list[Part], make: Callable[..., Any]) -> Any:
+    """Have this thread's tracer make a call. `make` takes the arguments of each part, with its own arrays in them."""
+    return tracers[get_ident()].communicate(name, parts, make)
 
 
-def hand_over(call: Call) -> Any:
-    return handlers[0](call)
+def refuse_in_trace(op: Op) -> None:
+    if tracers and is_tracing():
+        raise RuntimeError(f"trace: {op.name} moves Python objects, which a graph cannot replay; call it outside trace")
 
 
-def take(op: Op, function: Callable[..., Any], variables: dict[str, Any]) -> Any:
-    """`variables` are the `locals()` of `function`, which has not assigned to any of its parameters."""
-    code = function.__code__
-    arguments = {name: variables[name] for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]}
-    return hand_over(Call(op.node, function, arguments, [(op, arguments)]))
+def _traced(
+    op: Op, group: GroupLike, send: Any, recv: Any, async_op: bool, label: Any, reduce_op: Any, root: Any,
+    group_root: Any, splits: Splits | None,
+) -> Work | None:  # fmt: skip
+    def make(given: dict[str, Any]) -> Work | None:
+        return collective(
+            op, group, given[op.reads], given[op.writes], async_op, label, reduce_op, root, group_root, splits
+        )
 
-
-def work(op: Op, function: Callable[..., Work | None], variables: dict[str, Any]) -> Work | None:
-    """`take`, for the functions that return a Work or None."""
-    result: Work | None = take(op, function, variables)
-    return result
-
-
-def refuse_in_trace(name: str) -> None:
-    if needed():
-        raise RuntimeError(f"trace: {name} moves Python objects, which a graph cannot replay; call it outside trace")
+    arguments = {op.writes: recv, op.reads: send, op.root: root, "op": reduce_op}
+    arguments |= dict(zip(("input_split_sizes", "output_split_sizes"), splits or (), strict=False))
+    arguments |= {"group": group, "async_op": async_op, f"group_{op.root}": group_root, "label": label}
+    work: Work | None = record(op.node, [(op, arguments)], make)
+    return work

@@ -63,11 +63,12 @@ def init_process_group(
 def destroy_process_group(group: GroupLike = None) -> None:
     """Leave a group, or the world and all of its groups, once this rank's collectives and sends on it have ended."""
     target = member(group)
-    if target is current.require().world:
+    runtime = current.require()
+    if target is runtime.world:
         current.stop()
     elif target is not None:
-        target.ensure_usable_here()
-        target.runtime.destroy_group(target)
+        runtime.ensure_usable_here()
+        runtime.destroy_group(target)
 
 
 def is_initialized() -> bool:
@@ -134,7 +135,7 @@ def new_group(
     backends_by_device(runtime.world.backend if backend is None else backend)
     if group_desc is not None and not isinstance(group_desc, str):
         raise TypeError(f"group_desc: expected a str or None, got {group_desc!r}")
-    runtime.world.ensure_usable_here()
+    runtime.ensure_usable_here()
     made = runtime.new_group(
         tuple(sorted(members) if sort_ranks else members),
         limit,
@@ -158,7 +159,7 @@ def new_subgroups(
     Only the members of `group` make this call.
     """
     parent = _own(group)
-    ranks, hosts = list(parent.ranks), parent.runtime.hosts
+    ranks, hosts = list(parent.ranks), current.require().hosts
     if group_size is None:
         parts = [
             [rank for rank in ranks if hosts[rank] == host] for host in dict.fromkeys(hosts[rank] for rank in ranks)
@@ -191,7 +192,7 @@ def dump_trace() -> dict[str, Any]:
     """This rank's record of its latest calls, in the shape of PyTorch's flight recorder."""
     runtime = current.require()
     if runtime.is_forked:
-        runtime.world.ensure_usable_here()
+        runtime.ensure_usable_here()
     return to_dump(runtime.tracker.read(whole=True))
 
 

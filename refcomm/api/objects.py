@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from refcomm import ops
-from refcomm.algorithms.transfer import Buffers, Movement
-from refcomm.api import dispatch
-from refcomm.api.point_to_point import other_rank, sender
-from refcomm.buffers.adopt import adopt
-from refcomm.buffers.buffer import Buffer
-from refcomm.buffers.dtypes import UINT8
+from refcomm.algorithms.objects import bind_pickles
+from refcomm.api.dispatch import refuse_in_trace
+from refcomm.api.point_to_point import find_peer
 from refcomm.core.group import Group
-from refcomm.core.plan import Plan, check_label
-from refcomm.core.point_to_point import byte_buffer
 from refcomm.ops import Op
 from refcomm.runtime.world import GroupLike, member, resolve_rank
-from refcomm.transports.base import Steps
 
 
 def broadcast_object_list(
@@ -38,9 +32,9 @@ def broadcast_object_list(
     root = resolve_rank(target, "src", src, group_src, default=0)
     _expect_list(object_list, "object_list")
     sent = [_pickled(object_list, "object_list")] if target.rank == root else []
-    received = _move(target, ops.BROADCAST_OBJECT_LIST, sent, root, label, lambda sizes: [] if sent else sizes)
+    received = _move(target, ops.BROADCAST_OBJECT_LIST, sent, root, label)
     if received:
-        object_list[:] = _unpickled(received[0])
+        object_list[:] = pickle.loads(received[0])
 
 
 def all_gather_object(object_list: list[Any], obj: Any, group: GroupLike = None, *, label: str | None = None) -> None:
@@ -48,8 +42,8 @@ def all_gather_object(object_list: list[Any], obj: Any, group: GroupLike = None,
     if (target := member(group)) is None:
         return
     _expect_list(object_list, "object_list", target.size)
-    received = _move(target, ops.ALL_GATHER_OBJECT, [_pickled(obj, "obj")], None, label, lambda sizes: sizes)
-    object_list[:] = map(_unpickled, received)
+    received = _move(target, ops.ALL_GATHER_OBJECT, [_pickled(obj, "obj")], None, label)
+    object_list[:] = map(pickle.loads, received)
 
 
 def gather_object(
@@ -70,11 +64,9 @@ def gather_object(
         _expect_list(object_gather_list, "object_gather_list", target.size)
     elif object_gather_list:
         raise ValueError("object_gather_list: expected None on a rank that is not the root, got a list")
-    received = _move(
-        target, ops.GATHER_OBJECT, [_pickled(obj, "obj")], root, label, lambda sizes: sizes if is_root else []
-    )
+    received = _move(target, ops.GATHER_OBJECT, [_pickled(obj, "obj")], root, label)
     if object_gather_list:
-        object_gather_list[:] = map(_unpickled, received)
+        object_gather_list[:] = map(pickle.loads, received)
 
 
 def scatter_object_list(
@@ -101,8 +93,8 @@ def scatter_object_list(
             else scatter_object_input_list
         )
         sent = [_pickled(item, f"{name}[{index}]") for index, item in enumerate(_expect_list(items, name, target.size))]
-    received = _move(target, ops.SCATTER_OBJECT_LIST, sent, root, label, lambda sizes: [sizes[target.rank]])
-    scatter_object_output_list[0] = _unpickled(received[0])
+    received = _move(target, ops.SCATTER_OBJECT_LIST, sent, root, label)
+    scatter_object_output_list[0] = pickle.loads(received[0])
 
 
 def send_object_list(
@@ -116,10 +108,8 @@ def send_object_list(
     """Send a list of objects to `dst`, as one message with tag 0."""
     if (target := member(group)) is None:
         return
-    dispatch.refuse_in_trace(ops.SEND_OBJECT_LIST.name)
-    peer = other_rank(target, "dst", dst, group_dst)
-    data = _pickled(_expect_list(object_list, "object_list"), "object_list")
-    target.send(target.message_plan(ops.SEND_OBJECT_LIST, None), data, peer, 0, False)
+    data = np.frombuffer(_pickled(_expect_list(object_list, "object_list"), "object_list"), np.uint8)
+    _message(target, ops.SEND_OBJECT_LIST, data, dst, group_dst)
 
 
 def recv_object_list(
@@ -133,58 +123,34 @@ def recv_object_list(
     """Replace the contents of `object_list` with what `src`, or any rank, sent. Returns the sender's global rank."""
     if (target := member(group)) is None:
         return -1
-    dispatch.refuse_in_trace(ops.RECV_OBJECT_LIST.name)
-    peer = sender(target, "src", src, group_src)
     _expect_list(object_list, "object_list")
-    received: list[Buffer] = []
-
-    def make_room(size: int) -> Buffer:
-        received.append(byte_buffer(size))
-        return received[0]
-
-    source = target.receive(target.message_plan(ops.RECV_OBJECT_LIST, None), make_room, (), peer, 0, False)
-    object_list[:] = _unpickled(received[0])
-    return cast(int, source)
+    received: list[Any] = []
+    source = _message(target, ops.RECV_OBJECT_LIST, received, src, group_src)
+    object_list[:] = pickle.loads(received[0])
+    return source
 
 
-def _move(
-    group: Group, op: Op, sent: list[Buffer], root: int | None, label: Any, due: Callable[[list[int]], list[int]]
-) -> list[Buffer]:
-    """One tracked call: first the pickles' sizes, then the pickles. `due` picks the sizes due here."""
-    dispatch.refuse_in_trace(op.name)
-    mpi = group.setting.team.mpi
-    received: list[Buffer] = []
+def _message(group: Group, op: Op, data: Any, peer: Any, group_peer: Any) -> int:
+    refuse_in_trace(op)
+    return group.point_to_point.run(op, None, data, None, find_peer(op, group, peer, group_peer), 0, False).source
 
-    def move(inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
-        own = np.array([buffer.size for buffer in sent], np.int64)
-        if op.pattern in ("broadcast", "scatter"):
-            sizes = own if sent else np.empty(1 if op.pattern == "broadcast" else group.size, np.int64)
-            request = mpi.broadcast(sizes, root or 0, blocking)
-        else:
-            sizes = np.empty(group.size, np.int64)
-            request = mpi.all_gather(own, sizes, None, blocking)
-        if request is not None:
-            yield request
-        received.extend(map(byte_buffer, due(sizes.tolist())))
-        movement = Movement(mpi, mpi, UINT8, group.rank, root or 0, sizes.tolist(), listed=True)
-        yield from getattr(movement, op.pattern)(
-            (sent or received) if op.pattern == "broadcast" else sent, received, blocking
-        )
 
-    spec = check_label(label) | ({} if root is None else {"root": group.ranks[root]})
-    group.run(Plan(group.setting, op, spec, move))
+def _move(group: Group, op: Op, sent: list[bytes], root: int | None, label: Any) -> list[memoryview]:
+    refuse_in_trace(op)
+    if (plan := group.plans.get((op, root))) is None:
+        start = bind_pickles(group.planner.route(), op.pattern, root or 0)
+        fields = {} if root is None else {"root": group.ranks[root]}
+        plan = group.planner.keep((op, root), group.planner.plain(op, start, "mpi", **fields))
+    received: list[memoryview] = []
+    group.run(plan, sent, received, None, False, label)
     return received
 
 
-def _pickled(value: Any, name: str) -> Buffer:
+def _pickled(value: Any, name: str) -> bytes:
     try:
-        return adopt(np.frombuffer(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), np.uint8), name, False)
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except (AttributeError, TypeError, pickle.PicklingError) as error:
         raise TypeError(f"{name}: expected objects that can be pickled, got one that cannot: {error}") from error
-
-
-def _unpickled(buffer: Buffer) -> Any:
-    return pickle.loads(buffer.array.data)
 
 
 def _expect_list(value: Any, name: str, length: int | None = None) -> list[Any]:

@@ -3,45 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 from refcomm import ops
-from refcomm.api import dispatch
-from refcomm.buffers.adopt import adopt
-from refcomm.buffers.buffer import Buffer
+from refcomm.api.dispatch import Part, hand_out, is_tracing, record, tracers
+from refcomm.buffers.views import ADAPTERS, Wrapper
 from refcomm.core.group import Group
 from refcomm.core.work import Work
+from refcomm.ops import Op
 from refcomm.runtime.world import GroupLike, member, resolve_rank, whole_number
-from refcomm.shortcuts.lookup import repeat_message
-
-_MEMBER_FIELDS = ("op", "tensor", "group", "tag", "group_peer")
 
 
 def send(
     tensor: Any, dst: int | None = None, group: GroupLike = None, tag: int = 0, group_dst: int | None = None
 ) -> None:
     """Send `tensor` to `dst`. A short message is buffered; a long one waits for its receive."""
-    if (target := member(group)) is None:
-        return
-    peer, number = other_rank(target, "dst", dst, group_dst), _tag(target, tag)
-    if repeat_message(target, ops.SEND, tensor, peer, number):
-        return
-    if dispatch.needed(tensor):
-        dispatch.take(ops.SEND, send, locals())
-    else:
-        _send(target, adopt(tensor, "tensor", False), peer, number, False)
+    message(ops.SEND, group, tensor, dst, group_dst, tag, False)
 
 
 def isend(
     tensor: Any, dst: int | None = None, group: GroupLike = None, tag: int = 0, group_dst: int | None = None
 ) -> Work | None:
     """Start to send `tensor`, which must not be changed until the Work has ended."""
-    if (target := member(group)) is None:
-        return None
-    if dispatch.needed(tensor):
-        return dispatch.work(ops.SEND, isend, locals())
-    peer = other_rank(target, "dst", dst, group_dst)
-    return _send(target, adopt(tensor, "tensor", False), peer, _tag(target, tag), True)
+    work: Work | None = message(ops.SEND, group, tensor, dst, group_dst, tag, True)
+    return work
 
 
 def recv(
@@ -51,26 +36,16 @@ def recv(
 
     A message of another dtype or element count is discarded, and raises `CollectiveMismatchError`.
     """
-    if (target := member(group)) is None:
-        return -1
-    peer, number = sender(target, "src", src, group_src), _tag(target, tag)
-    if source := repeat_message(target, ops.RECV, tensor, peer, number):
-        return source[0]  # type: ignore[no-any-return]
-    if dispatch.needed(tensor):
-        return cast(int, dispatch.take(ops.RECV, recv, locals()))
-    return cast(int, _receive(target, adopt(tensor, "tensor", True), peer, number, False))
+    source: int = message(ops.RECV, group, tensor, src, group_src, tag, False)
+    return source
 
 
 def irecv(
     tensor: Any, src: int | None = None, group: GroupLike = None, tag: int = 0, group_src: int | None = None
 ) -> Work | None:
     """Start a `recv`. The Work's `source_rank()` is the sender."""
-    if (target := member(group)) is None:
-        return None
-    if dispatch.needed(tensor):
-        return dispatch.work(ops.RECV, irecv, locals())
-    peer = sender(target, "src", src, group_src)
-    return cast(Work, _receive(target, adopt(tensor, "tensor", True), peer, _tag(target, tag), True))
+    work: Work | None = message(ops.RECV, group, tensor, src, group_src, tag, True)
+    return work
 
 
 class P2POp:
@@ -89,8 +64,9 @@ class P2POp:
             raise ValueError(f"op: expected refcomm.isend or refcomm.irecv, got {op!r}")
         self.op, self.tensor, self.group, self.tag = op, tensor, group, tag
         self.peer, self.group_peer = peer, group_peer
-        if not dispatch.needed(tensor):
-            adopt(tensor, "tensor", op is irecv)
+        # Viewing a CommTensor would wait for it.
+        if not isinstance(tensor, Wrapper):
+            ADAPTERS[type(tensor)](tensor, "tensor", op is irecv)
         if (target := member(group)) is not None:
             _tag(target, tag)
             # A ring of one sends to itself, which is safe in a batch that also holds the receive.
@@ -101,69 +77,82 @@ class P2POp:
 
 def batch_isend_irecv(p2p_op_list: Sequence[P2POp]) -> list[Work]:
     """Start several sends and receives on one group, in order. Returns a Work for each."""
-    if (
-        not isinstance(p2p_op_list, (list, tuple))
-        or not p2p_op_list
-        or not all(isinstance(op, P2POp) for op in p2p_op_list)
-    ):
-        raise ValueError(f"p2p_op_list: expected a list of at least one P2POp, got {p2p_op_list!r}")
-    target = member(p2p_op_list[0].group)
-    if any(member(op.group) is not target for op in p2p_op_list):
-        raise ValueError("p2p_op_list: expected operations on one group, got several groups")
+    works: list[Work] = _batch(p2p_op_list)
+    return works
+
+
+def message(
+    op: Op, group: GroupLike, tensor: Any, peer: Any, group_peer: Any, tag: Any, async_op: bool, to_self: bool = False
+) -> Any:
+    """Returns the Work, or for a synchronous receive the sender's global rank."""
+    if (target := member(group)) is None:
+        return None if async_op else -1
+    index, tag = group_peer if to_self else find_peer(op, target, peer, group_peer), _tag(target, tag)
+    if tracers and is_tracing():
+        shown = {"tensor": tensor, op.root: peer, "group": group, "tag": tag, f"group_{op.root}": group_peer}
+        return record(
+            op.node, [(op, shown)], lambda given: message(op, group, given["tensor"], peer, group_peer, tag, async_op)
+        )
+    form, data, owner = ADAPTERS[type(tensor)](tensor, "tensor", op is ops.RECV)
+    call = target.point_to_point.run(op, form, data, owner, index, tag, async_op)
+    return hand_out(call, [tensor] if op.writes else (), owner) if async_op else call.source
+
+
+def _batch(members: Any) -> Any:
+    if not isinstance(members, (list, tuple)) or not members:
+        raise ValueError(f"p2p_op_list: expected a list of at least one P2POp, got {members!r}")
+    to_self: list[P2POp] = []
+    for item in members:
+        if not isinstance(item, P2POp):
+            raise ValueError(f"p2p_op_list: expected a list of at least one P2POp, got {members!r}")
+        if item is members[0]:
+            target = member(item.group)
+        elif item.group is not members[0].group and member(item.group) is not target:
+            raise ValueError("p2p_op_list: expected operations on one group, got several groups")
+        if target is not None and item.group_peer == target.rank:
+            to_self.append(item)
     if target is None:
         return []
-    own = [op for op in p2p_op_list if op.group_peer == target.rank]
-    if sorted(op.tag for op in own if op.op is isend) != sorted(op.tag for op in own if op.op is irecv):
+    if to_self and sorted(i.tag for i in to_self if i.op is isend) != sorted(i.tag for i in to_self if i.op is irecv):
         raise ValueError(
             "p2p_op_list: expected a receive for each send to this rank itself and the reverse, got an odd one"
         )
-    if dispatch.needed([op.tensor for op in p2p_op_list]):
-        members = [{name: getattr(op, name) for name in _MEMBER_FIELDS} for op in p2p_op_list]
-        parts = [(ops.SEND if fields["op"] is isend else ops.RECV, fields) for fields in members]
-        return cast(
-            "list[Work]", dispatch.hand_over(dispatch.Call("batch_isend_irecv_", _batch, {"ops": members}, parts))
-        )
-    calls = [(op, adopt(op.tensor, "tensor", op.op is irecv), _tag(target, op.tag)) for op in p2p_op_list]
-    # The lock keeps another thread's call from taking a number in the middle of the batch.
-    with target.lock:
-        works = [
-            (_send if op.op is isend else _receive)(target, data, cast(int, op.group_peer), tag, True, index == 0)
-            for index, (op, data, tag) in enumerate(calls)
-        ]
-    return cast("list[Work]", works)
+    if tracers and is_tracing():
+        parts = [*map(_as_part, members)]
+        return record("batch_isend_irecv_", parts, lambda *given: batch_isend_irecv([P2POp(**own) for own in given]))
+
+    # Nothing is sent unless all of them are in order.
+    ready = []
+    for item in members:
+        view = ADAPTERS[type(item.tensor)](item.tensor, "tensor", item.op is irecv)
+        ready.append((item, view, _tag(target, item.tag)))
+    number, works = target.context.tracker.number_batch(target.counters), []
+    for item, (form, data, owner), tag in ready:
+        op = ops.SEND if item.op is isend else ops.RECV
+        call = target.point_to_point.run(op, form, data, owner, item.group_peer, tag, True, number)
+        works.append(hand_out(call, [item.tensor] if op.writes else (), owner))
+    return works
 
 
-def _batch(ops: list[dict[str, Any]]) -> list[Work]:
-    return batch_isend_irecv([P2POp(**fields) for fields in ops])
+def _as_part(item: P2POp) -> Part:
+    fields = {name: getattr(item, name) for name in ("op", "tensor", "group", "tag", "group_peer")}
+    return ops.SEND if item.op is isend else ops.RECV, fields
 
 
-def other_rank(group: Group, name: str, global_rank: Any, group_rank: Any) -> int:
-    peer = resolve_rank(group, name, global_rank, group_rank)
+def find_peer(op: Op, group: Group, global_rank: Any, group_rank: Any) -> int | None:
+    """A group rank other than this one, or None for a receive from any."""
+    if global_rank is None and group_rank is None and op.pattern == "recv":
+        if group.size == 1:
+            raise ValueError(f"{op.root}: expected a group with another rank to receive from, got a group of one")
+        return None
+    peer = resolve_rank(group, op.root, global_rank, group_rank)
     if peer == group.rank:
-        raise ValueError(f"{name}: expected another rank, got this one ({group.ranks[peer]})")
+        raise ValueError(f"{op.root}: expected another rank, got this one ({group.ranks[peer]})")
     return peer
-
-
-def sender(group: Group, name: str, global_rank: Any, group_rank: Any) -> int | None:
-    if global_rank is not None or group_rank is not None:
-        return other_rank(group, name, global_rank, group_rank)
-    if group.size == 1:
-        raise ValueError(f"{name}: expected a group with another rank to receive from, got a group of one")
-    return None
 
 
 def _tag(group: Group, tag: Any) -> int:
     number: int = tag if type(tag) is int else whole_number(tag, "tag", "a tag")
-    if not 0 <= number <= group.max_tag:
-        raise ValueError(f"tag: expected 0 to {group.max_tag}, got {number}")
+    if not 0 <= number <= group.point_to_point.max_tag:
+        raise ValueError(f"tag: expected 0 to {group.point_to_point.max_tag}, got {number}")
     return number
-
-
-def _send(group: Group, data: Buffer, peer: int, tag: int, async_op: bool, numbered: bool = True) -> Work | None:
-    return group.send(group.message_plan(ops.SEND, data), data, peer, tag, async_op, numbered)
-
-
-def _receive(
-    group: Group, data: Buffer, peer: int | None, tag: int, async_op: bool, numbered: bool = True
-) -> Work | int:
-    return group.receive(group.message_plan(ops.RECV, data), lambda _: data, (data,), peer, tag, async_op, numbered)

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ _LOGICAL = {
 Convert = Callable[[Array], Array]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Codec:
     """`encode` returns a new array, and `decode` one of the storage type. Both are None if nothing changes."""
 
@@ -42,14 +42,12 @@ class Codec:
     decode: Convert | None = None
     divisor: int = 1
 
-    @cached_property
+    @property
     def is_plain(self) -> bool:
         return self.divisor == 1 and self.decode is None
 
     def finish(self, values: Array) -> Array:
         """Turn a reduced segment into the result."""
-        if self.is_plain:
-            return values
         # The caller's np.seterr must not turn an infinity or a NaN into an exception on one rank.
         with np.errstate(all="ignore"):
             if self.divisor != 1:
@@ -58,9 +56,8 @@ class Codec:
             return values if self.decode is None else self.decode(values)
 
 
+@lru_cache(maxsize=1024)
 def codec_for(dtype: DType, op: ReduceOp, group_size: int) -> Codec:
-    if not isinstance(op, ReduceOp):
-        raise TypeError(f"op: expected a refcomm.ReduceOp such as ReduceOp.SUM, got {op!r}")
     kind, storage = dtype.kind, dtype.storage
     if kind == "V":
         raise TypeError(f"ReduceOp.{op.name}: expected a bool, integer, float or complex array, got {dtype.name}")

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Generator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from refcomm.buffers import cuda, dtypes, foreign
-from refcomm.buffers.buffer import Buffer, paired
+from refcomm.buffers.blocks import Blocks, View
 from refcomm.buffers.cuda import Fence, Gpu
-from refcomm.buffers.dtypes import Array, DType
+from refcomm.buffers.dtypes import DType
 from refcomm.buffers.foreign import Memory
 
 R = TypeVar("R")
@@ -21,50 +21,28 @@ R = TypeVar("R")
 _CARRIERS = {1: "uint8", 2: "uint16", 4: "uint32", 8: "uint64", 16: "complex128"}
 
 
-class DeviceBuffer(Buffer):
-    """`array` and `flat` are CuPy arrays. `ready` passes once the program's earlier work on the array is done.
+@dataclass(slots=True)
+class Producer:
+    """The owner of a GPU array's view. `ready` passes once the program's earlier work on the array is done."""
 
-    An array that is unaligned or in another byte order is viewed as bytes, `width` to an element.
-    """
-
-    __slots__ = ("extent", "ready", "space", "width")
-    extent: Array
-    space: Gpu
+    memory: Memory
     ready: Fence | None
-    width: int
-
-    def bounds(self) -> Array:
-        return self.extent
-
-    def copy_out(self, start: int, values: Array) -> None:
-        if self.width == 1:
-            super().copy_out(start, values)
-            return
-        for block, part in paired(self.array, start * self.width, values.view(np.uint8)):
-            part[...] = block
-
-    def copy_in(self, start: int, values: Array) -> None:
-        if self.width == 1:
-            super().copy_in(start, values)
-            return
-        for block, part in paired(self.array, start * self.width, values.view(np.uint8)):
-            block[...] = part
 
 
-def of_torch(tensor: Any, memory: Memory) -> DeviceBuffer:
+def of_torch(tensor: Any, memory: Memory) -> View:
     # PyTorch's own __cuda_array_interface__ does not say which stream it is on.
     gpu = cuda.gpu(tensor.device.index)
     stream = sys.modules["torch"].cuda.current_stream(tensor.device).cuda_stream
-    return _wrap(gpu, memory, gpu.fence(stream), tensor)
+    return _wrap(gpu, memory, gpu.fence(stream))
 
 
-def of_dlpack(exporter: Any, index: int, name: str) -> DeviceBuffer:
+def of_dlpack(exporter: Any, index: int, name: str) -> View:
     gpu = cuda.gpu(index)
     memory = foreign.of_dlpack(exporter, name, stream=gpu.handshake_stream)
-    return _wrap(gpu, memory, gpu.fence(gpu.handshake_stream), exporter)
+    return _wrap(gpu, memory, gpu.fence(gpu.handshake_stream))
 
 
-def of_interface(exporter: Any, interface: dict[str, Any], name: str) -> DeviceBuffer:
+def of_interface(exporter: Any, interface: dict[str, Any], name: str) -> View:
     if interface.get("mask") is not None:
         raise TypeError(f"{name}: expected a plain array, got a masked one, whose mask would be lost")
     if interface.get("stream") == 0:
@@ -85,33 +63,29 @@ def of_interface(exporter: Any, interface: dict[str, Any], name: str) -> DeviceB
         # Its stream is not known.
         gpu.synchronize()
     stream = interface.get("stream")
-    return _wrap(gpu, memory, None if stream is None else gpu.fence(stream), exporter, swapped)
+    return _wrap(gpu, memory, None if stream is None else gpu.fence(stream), swapped)
 
 
-def _wrap(gpu: Gpu, memory: Memory, ready: Fence | None, source: object, swapped: bool = False) -> DeviceBuffer:
+def _wrap(gpu: Gpu, memory: Memory, ready: Fence | None, swapped: bool = False) -> View:
     dtype = _carried(memory.dtype)
-    buffer = DeviceBuffer()
-    buffer.space, buffer.ready, buffer.source, buffer.dtype, buffer.width = gpu, ready, source, dtype, 1
-    buffer.extent = extent = np.asarray(replace(memory, dtype=dtype))
-    buffer.size, buffer.key = extent.size, (dtype, memory.shape, gpu)
+    # It is at the device's address, so only its layout may be looked at.
+    extent = np.asarray(replace(memory, dtype=dtype))
     size, shape, strides, pointer = extent.itemsize, extent.shape, extent.strides, memory.pointer
     reaches = [step * (length - 1) for step, length in zip(strides, shape, strict=True)] if extent.size else []
     low, span = pointer + sum(min(0, reach) for reach in reaches), sum(map(abs, reaches)) + size * bool(extent.size)
     # A GPU faults on an element that is not aligned to its whole size.
-    aligned = not any(offset % size for offset in (pointer, *strides))
-    if not extent.size or (aligned and not swapped and extent.flags.c_contiguous):
-        buffer.array = buffer.flat = gpu.view(low, span, pointer, (extent.size,), (size,), dtype.storage, memory.owner)
-    elif aligned and not swapped:
-        buffer.array, buffer.flat = gpu.view(low, span, pointer, shape, strides, dtype.storage, memory.owner), None
-    else:
+    usable = not swapped and not any(offset % size for offset in (pointer, *strides))
+    is_dense, storage = not extent.size or (usable and extent.flags.c_contiguous), dtype.storage
+    if is_dense:
+        shape, strides = (extent.size,), (size,)
+    elif not usable:
         # Reading each number's bytes backwards swaps them. A complex number is two.
         unit = size // 2 if dtype.kind == "c" else size
         shape, strides = (*shape, size // unit, unit), (*strides, unit, -1 if swapped else 1)
-        buffer.array = gpu.view(
-            low, span, pointer + swapped * (unit - 1), shape, strides, np.dtype(np.uint8), memory.owner
-        )
-        buffer.flat, buffer.width = None, size
-    return buffer
+        pointer, storage = pointer + swapped * (unit - 1), np.dtype(np.uint8)
+    array = gpu.view(low, span, pointer, shape, strides, storage, memory.owner)
+    data = array if is_dense else Blocks([array], [False], dtype.storage, gpu)
+    return (dtype, memory.shape, gpu, is_dense), data, Producer(memory, ready)
 
 
 def _carried(dtype: DType) -> DType:
@@ -122,9 +96,9 @@ def _carried(dtype: DType) -> DType:
     return dtypes.carried(dtype.name, _CARRIERS[dtype.storage.itemsize])
 
 
-def on_device(gpu: Gpu, steps: Generator[R, None, None], buffers: Sequence[Buffer]) -> Generator[R | Fence, None, None]:
+def on_device(gpu: Gpu, steps: Iterator[R], owners: Iterable[object]) -> Iterator[R | Fence]:
     """Run a call's steps on refcomm's stream: after the program's work, and to the end before it is told."""
-    yield from _producers(buffers)
+    yield from _producers(owners)
     while True:
         with gpu.current():
             request = next(steps, None)
@@ -134,8 +108,8 @@ def on_device(gpu: Gpu, steps: Generator[R, None, None], buffers: Sequence[Buffe
     yield from _results(gpu)
 
 
-def _producers(buffers: Sequence[Buffer]) -> list[Fence]:
-    return [buffer.ready for buffer in buffers if isinstance(buffer, DeviceBuffer) and buffer.ready]
+def _producers(owners: Iterable[object]) -> list[Fence]:
+    return [owner.ready for owner in owners if isinstance(owner, Producer) and owner.ready]
 
 
 def _results(gpu: Gpu) -> list[Fence]:

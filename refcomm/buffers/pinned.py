@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections import defaultdict
 
 import numpy as np
@@ -24,44 +23,46 @@ class Lease:
 
 
 class Pool:
-    """What does not fit gets ordinary memory, which CUDA copies more slowly: waiting for room could deadlock."""
+    """What does not fit gets ordinary memory, which CUDA copies more slowly: waiting for room could deadlock.
+
+    It takes no lock, under which a finalizer could wait. A block is taken from a list right after the test for one.
+    """
 
     def __init__(self) -> None:
         self.pinned_bytes = 0
-        self._lock = threading.RLock()
         self._free: dict[int, list[Pinned]] = defaultdict(list)
         # Leases that a queued copy has yet to read.
         self._draining: list[tuple[Fence, Lease]] = []
 
     def lease(self, size: int) -> Lease:
         rounded = max(_SMALLEST, 1 << (size - 1).bit_length())
-        with self._lock:
-            self.reclaim()
-            if not self._free[rounded]:
-                if rounded > _LARGEST or not self._make_room(rounded):
-                    return Lease(np.empty(size, np.uint8), None)
-                self._free[rounded].append(Pinned(rounded))
-                self.pinned_bytes += rounded
-            block = self._free[rounded].pop()
+        self._reclaim()
+        if free := self._free[rounded]:
+            block = free.pop()
+        elif rounded <= _LARGEST and self._make_room(rounded):
+            self.pinned_bytes += rounded
+            block = Pinned(rounded)
+        else:
+            return Lease(np.empty(size, np.uint8), None)
         return Lease(block.octets[:size], block)
 
     def give_back(self, lease: Lease, after: Fence | None = None) -> None:
-        with self._lock:
-            if after is not None:
-                self._draining.append((after, lease))
-            elif lease.block is not None:
-                self._free[lease.block.octets.size].append(lease.block)
+        if after is not None:
+            self._draining.append((after, lease))
+        elif lease.block is not None:
+            self._free[lease.block.octets.size].append(lease.block)
 
-    def reclaim(self) -> None:
-        with self._lock:
-            draining, self._draining = self._draining, []
-            for fence, lease in draining:
-                self.give_back(lease, None if _has_drained(fence) else fence)
+    def _reclaim(self) -> None:
+        fresh: list[tuple[Fence, Lease]] = []
+        draining, self._draining = self._draining, fresh
+        for fence, lease in draining:
+            self.give_back(lease, None if _has_drained(fence) else fence)
 
     def _make_room(self, size: int) -> bool:
-        for blocks in self._free.values():
+        for blocks in self._free.copy().values():
             while blocks and self.pinned_bytes + size > POOL_BYTES:
-                self.pinned_bytes -= blocks.pop().octets.size
+                freed = blocks.pop().octets.size
+                self.pinned_bytes -= freed
         return self.pinned_bytes + size <= POOL_BYTES
 
 

@@ -10,12 +10,15 @@ import copy
 import itertools
 import weakref
 from dataclasses import dataclass
+from threading import get_ident
 from typing import Any
 
-from refcomm.api.dispatch import Wrapper
-from refcomm.commtensor.arrays import Footprint, footprint
+from refcomm.api.dispatch import tracers
+from refcomm.buffers.blocks import View
+from refcomm.buffers.footprints import Footprint, footprint
+from refcomm.buffers.views import ADAPTERS, Loan, Wrapper
 from refcomm.commtensor.places import user_line
-from refcomm.core.work import Work
+from refcomm.core.call import Call
 from refcomm.records.model import place
 
 
@@ -41,10 +44,19 @@ class Handle(Wrapper):
         view._readable, view._writable = self._readable, self._writable
         return view
 
+    def _view(self, name: str, writable: bool) -> View:
+        """A call waits for what stands in its way, like any other use."""
+        if tracers and is_traced(self) and self._value.tracer.communicating != get_ident():
+            raise unrecorded_use()
+        if claims:
+            settle(self, writable)
+        form, elements, owner = ADAPTERS[type(self._array)](self._array, name, writable)
+        return form, elements, _Stake(self, writable, owner)
+
 
 @dataclass(eq=False, slots=True)
 class Claim:
-    work: Work
+    call: Call
     place: Footprint
     writes: bool
     family: weakref.ref[Handle]
@@ -62,26 +74,33 @@ _epochs = itertools.count(1)
 _epoch = 0
 
 
-def stake(work: Work, read: list[Handle], written: list[Handle]) -> None:
-    global _epoch
-    staked = [_claim(work, handle, True) for handle in written]
-    in_place = set(map(id, written))
-    staked += [_claim(work, handle, False) for handle in read if id(handle) not in in_place]
+class _Stake(Loan):
+    __slots__ = ("handle", "writes")
 
-    def release() -> None:
-        for claim in staked:
-            claims.pop(claim, None)
-        work._release = None
+    def __init__(self, handle: Handle, writes: bool, inner: object) -> None:
+        self.handle, self.writes, self.inner = handle, writes, inner
 
-    claims.update({claim: claim for claim in staked})
-    _epoch = next(_epochs)
-    work._release = release
-    if work._done and work._error is None:
-        release()
+    def lend_to(self, call: Call) -> None:
+        global _epoch
+        if call.is_done and call.error is None:
+            return
+        array = self.handle._array
+        claim = Claim(call, footprint(array), self.writes, weakref.ref(_family(self.handle)), array)
+        claims[claim] = claim
+        _epoch = next(_epochs)
+        call.when_done(lambda: call.error is None and claims.pop(claim, None))
 
 
-def _claim(work: Work, handle: Handle, writes: bool) -> Claim:
-    return Claim(work, footprint(handle._array), writes, weakref.ref(_family(handle)), handle._array)
+def is_traced(handle: Handle) -> bool:
+    """Whether its data comes from the arguments or the communication of a trace that is under way."""
+    value = handle._value
+    return value is not None and value.tracer.recording and bool(value.memory.traced)
+
+
+def unrecorded_use() -> RuntimeError:
+    return RuntimeError(
+        f"trace: traced data is used at {user_line()} in a callback or on another thread, where it is not recorded"
+    )
 
 
 def _family(handle: Handle) -> Handle:
@@ -95,10 +114,10 @@ def obstacles(handle: Handle, writing: bool) -> list[Claim]:
         return []
     own, found = footprint(handle._array), []
     low, high = own.low, own.high
-    for claim in list(claims.values()):
+    for claim in claims.copy().values():
         if claim is None:
             continue
-        if claim.work._error is not None:
+        if claim.call.error is not None:
             _pass_to_family(claim)
         elif claim.place.low < high and low < claim.place.high and claim.holds_up(own, writing):
             found.append(claim)
@@ -134,7 +153,7 @@ def settle(handle: Handle, writing: bool) -> None:
         return
     for claim in obstacles(handle, writing):
         try:
-            wait(claim.work)
+            wait(claim.call)
         except Exception:
             # A failed call leaves its inputs as they were, so they are refused once and its outputs every time.
             if not claim.writes:
@@ -143,17 +162,13 @@ def settle(handle: Handle, writing: bool) -> None:
             raise
 
 
-def wait(work: Work) -> None:
-    """`work.wait()`, with an error that names the line that is waiting and the line that started the call."""
-    try:
-        work.wait()
-    except Exception as error:
-        if error is not work._error:
-            raise
-        entry = work._entry
-        located = copy.copy(error)
+def wait(call: Call) -> None:
+    """Wait for a call, and give its error the line that is waiting and the line that started the call."""
+    call.wait()
+    if (error := call.error) is not None:
+        located = copy.copy(call.context.hand_over(error, call.counters))
         located.args = (
-            f"{error}\n  rank {work._group.tracker.rank}: a CommTensor used at {user_line()} "
-            f"needed the {entry.signature.spec['op']} started at {place(entry.site.frame)}",
+            f"{error}\n  rank {call.context.tracker.rank}: a CommTensor used at {user_line()} "
+            f"needed the {call.signature.spec.op} started at {place(call.site.frame)}",
         )
         raise located from error.__cause__

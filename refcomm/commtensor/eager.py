@@ -1,4 +1,4 @@
-"""Runs an array operation or a communication call on CommTensors: wait for what is in the way, unwrap, call."""
+"""Runs an array operation on CommTensors: wait for what is in the way, unwrap, call."""
 
 from __future__ import annotations
 
@@ -7,12 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from refcomm.api.dispatch import Call
 from refcomm.commtensor.arrays import is_view
-from refcomm.commtensor.claims import Handle, claims, is_clear, obstacles, settle, stake
+from refcomm.commtensor.claims import Handle, claims, is_clear, obstacles, settle
 from refcomm.commtensor.operations import Effect, Operation, first_operand
 from refcomm.commtensor.trees import leaves, mapped
-from refcomm.core.work import Work
 
 _DESCRIBES, _VIEWS, _WRITES, _EXPORTS = Effect.DESCRIBES, Effect.VIEWS, Effect.WRITES, Effect.EXPORTS
 # Types that hold no wrapper. Each type of array that is wrapped joins them.
@@ -143,33 +141,3 @@ def wrapped_views(source: Handle, result: Any) -> Any:
 
 def _has_ellipsis(key: Any) -> bool:
     return key is ... or (type(key) is tuple and any(part is ... for part in key))
-
-
-def operands(call: Call) -> list[tuple[list[Any], list[Any]]]:
-    """For each part of a call, the leaves that it reads and those that it writes."""
-    return [(leaves(given.get(op.reads, ())), leaves(given.get(op.writes, ()))) for op, given in call.parts]
-
-
-def communicate(call: Call) -> Any:
-    """Make a call on the plain arrays, and stake its claims if it is still pending."""
-    parts = operands(call)
-    handles = [[[leaf for leaf in side if isinstance(leaf, Handle)] for side in part] for part in parts]
-    found: list[Handle] = []
-    plain = dict(zip(call.arguments, unwrapped(call.arguments.values(), found), strict=True))
-    if claims:
-        for _, written in handles:
-            for handle in written:
-                settle(handle, True)
-        for handle in found:
-            settle(handle, False)
-    result = call.function(**plain)
-    for work, (read, written), (_, passed) in zip(works(result), handles, parts, strict=False):
-        stake(work, read, written)
-        # So that `Work.result` gives the arrays as they were passed.
-        for buffer, source in zip(work._outputs, passed, strict=False):
-            buffer.source = source
-    return result
-
-
-def works(result: Any) -> list[Work]:
-    return [work for work in (result if isinstance(result, list) else [result]) if isinstance(work, Work)]

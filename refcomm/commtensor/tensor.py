@@ -15,9 +15,10 @@ import numpy as np
 from numpy import ndarray
 
 from refcomm.api.dispatch import tracers
+from refcomm.buffers.footprints import is_torch
 from refcomm.commtensor import arrays
-from refcomm.commtensor.apply import apply, is_traced
-from refcomm.commtensor.claims import Handle, claims, is_clear, obstacles, settle
+from refcomm.commtensor.apply import apply
+from refcomm.commtensor.claims import Handle, claims, is_clear, is_traced, obstacles, settle
 from refcomm.commtensor.eager import PLAIN, wrapped_views
 from refcomm.commtensor.operations import Effect, Operation, describe, functions, is_method, members, ufuncs
 
@@ -120,7 +121,7 @@ _ROWS, _ELEMENTS = Operation("iter", iter, Effect.EXPORTS), Operation("iter", it
 _PICKLE = Operation("pickle", lambda array: (operator.getitem, ([arrays.clone(array)], 0)), Effect.READS)
 _GET_ITEM = describe("__getitem__", operator.getitem)
 _FORMAT, _HASH = describe("format", format), describe("hash", hash)
-_COPY = describe("copy", lambda array: array.clone() if arrays.is_torch(array) else copy.copy(array))
+_COPY = describe("copy", lambda array: array.clone() if is_torch(array) else copy.copy(array))
 _DEEP_COPY = describe("copy", copy.deepcopy)
 
 
@@ -149,7 +150,7 @@ class CommTensor(Handle):
             raise TypeError(f"array: expected a NumPy, PyTorch or CuPy array, got {type(array).__name__}")
 
     def __repr__(self) -> str:
-        pending = {claim.work._entry.signature.spec["op"]: claim.work._error for claim in obstacles(self, True)}
+        pending = {claim.call.signature.spec.op: claim.call.error for claim in obstacles(self, True)}
         states = "".join(f", {op} {'pending' if error is None else 'failed'}" for op, error in pending.items())
         return f"CommTensor({arrays.form(self._array)}{states})"
 
@@ -166,7 +167,7 @@ class CommTensor(Handle):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """A traced function must take the branches that it takes on arrays. PyTorch's C++ would trust the claim."""
-        if tracers and tracers.get(get_ident()) is not None and not arrays.is_torch(self._array):
+        if tracers and tracers.get(get_ident()) is not None and not is_torch(self._array):
             return type(self._array)
         return type(self)
 
@@ -192,7 +193,7 @@ class CommTensor(Handle):
         return rows
 
     def __hash__(self) -> int:
-        return id(self._array) if arrays.is_torch(self._array) else int(apply(_HASH, (self,), _NONE))
+        return id(self._array) if is_torch(self._array) else int(apply(_HASH, (self,), _NONE))
 
     def __copy__(self) -> Any:
         return apply(_COPY, (self,), _NONE)

@@ -1,184 +1,176 @@
-"""How one message travels: an envelope that says what it holds, then the data, unless that fits inside."""
+"""The path of a message: a header that says what it holds, then the data, unless that fits in the header."""
 
 from __future__ import annotations
 
+import math
 import struct
-from collections.abc import Callable
-from typing import cast
+from collections.abc import Iterator
+from time import monotonic_ns
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from refcomm.algorithms.routing import mpi_for
-from refcomm.algorithms.transfer import CHUNK_BYTES, Buffers, chunk_length, pieces, rooms
+from refcomm.algorithms.movements import CHUNK_BYTES, in_chunks
+from refcomm.algorithms.routing import Route
 from refcomm.analysis import agreement, wording
 from refcomm.analysis.finding import Finding
-from refcomm.buffers.buffer import Buffer, Flat, wrap
-from refcomm.buffers.cuda import Gpu
+from refcomm.buffers.blocks import HOST, Form, to_read
 from refcomm.buffers.device import on_device
 from refcomm.buffers.dtypes import UINT8
-from refcomm.core.plan import Setting
+from refcomm.buffers.views import owners_in
+from refcomm.core.call import Call
+from refcomm.core.context import Context
+from refcomm.core.plan import Planner
 from refcomm.ops import Op
+from refcomm.records.layout import ANY_SOURCE, BLOCKED, RECEIVED_WORD, RECV, SEND, SENT_WORD, UNWATCHED
+from refcomm.records.spec import Spec
+from refcomm.tracker.counters import GroupCounters
+from refcomm.tracker.entries import Signature
 from refcomm.tracker.failure import mismatch_error
-from refcomm.tracker.tracker import CallRecord, Signature, Tracker
-from refcomm.transports.base import Courier, Request, Steps
+from refcomm.transports.base import Request, Start, Steps
 
-OBJECTS = "object"
+if TYPE_CHECKING:
+    from refcomm.transports.team import Team
 
-MAX_TAG = 2**20 - 1
+_OBJECTS = "object"
+_MAX_TAG = 2**20 - 1
 
 # The group's mark, the digest of the dtype, element count, element size, sender's group rank, pairing number, data tag
-# (0 if the data is inside), and the lengths of the dtype's name and the sender's line, which follow.
-ENVELOPE = struct.Struct("<qqqiiqiBB")
+# (0 if the data is inside), and the length of the dtype's name. The data, that name and the sender's line follow.
+_HEADER = struct.Struct("<qqqiiqiB")
 # Small enough to be sent eagerly, so that a short send returns without its receive, as in MPI.
 _INSIDE_BYTES = 1024
 _NAME_BYTES = 100
-ROOM_BYTES = ENVELOPE.size + _NAME_BYTES + 255 + _INSIDE_BYTES
+_ROOM_BYTES = _HEADER.size + _INSIDE_BYTES + _NAME_BYTES + 255
 
 
-class MessagePlan(Signature):
-    __slots__ = ("dtype_digest", "dtype_name", "gpu", "mpi")
+class MessagePlan:
+    """For a send or a receive of arrays of one form, or with none of a pickle, whose size is not known yet."""
 
-    def __init__(self, setting: Setting, op: Op, buffer: Buffer | None) -> None:
-        """`buffer` is None for objects."""
-        spec: dict[str, object] = {"op": op.name, "backend": "mpi", "dtype": buffer.dtype.name if buffer else OBJECTS}
-        if buffer:
-            spec["inputs" if op.pattern == "send" else "outputs"] = [list(buffer.shape)]
-            spec["device"] = buffer.space.name
-        self.gpu = buffer.space if buffer and isinstance(buffer.space, Gpu) else None
-        self.mpi = mpi_for(setting.team, self.gpu, setting.gpu_transfer)
-        super().__init__(spec, setting.rank, setting.text_limit)
-        self.dtype_digest = agreement.digest(spec["dtype"])
-        self.dtype_name = str(spec["dtype"]).encode()[:_NAME_BYTES]
+    __slots__ = ("count", "digest", "is_flat", "name", "route", "signature", "storage")
 
-    def fits_inside(self, size: int) -> bool:
-        # The envelope goes at once, when a GPU may still be writing the data.
-        return size <= _INSIDE_BYTES and self.gpu is None
+    def __init__(self, planner: Planner, op: Op, form: Form | None) -> None:
+        dtype, shape, space, self.is_flat = form or (UINT8, (), HOST, True)
+        spec = Spec(op=op.name, backend="mpi", dtype=dtype.name if form else _OBJECTS)
+        if form:
+            spec = spec.replace(**{"inputs" if op.reads else "outputs": [shape]}, device=space.name)
+        self.signature = Signature(spec, 0)
+        self.route: Route = planner.route(space)
+        self.storage, self.count = dtype.storage, math.prod(shape) if form else None
+        self.digest, self.name = agreement.digest(spec.dtype), str(spec.dtype).encode()[:_NAME_BYTES]
+
+    def bind(self, count: int, peer: int, tag: int) -> Start:
+        start = self.route.messages(self.route.team.mpi.bind_message(self.storage, peer, tag))
+        return in_chunks(start, self.route, self.storage, count, self.is_flat)
 
 
-class Post:
-    """One group's sends and receives. Each is posted at once, under the tracker's lock, which fixes their order."""
+class PointToPoint:
+    """One group's sends and receives. Each posts its header at once, which fixes their order. Peers are group ranks."""
 
-    def __init__(self, setting: Setting, tracker: Tracker, name: str) -> None:
-        self._team = setting.team
-        self._ranks = setting.ranks
-        self._rank = setting.rank
-        self._tracker = tracker
+    def __init__(self, context: Context, counters: GroupCounters, team: Team, planner: Planner) -> None:
+        self._context, self._tracker, self._counters, self._team = context, context.tracker, counters, team
+        self._planner, self._ranks = planner, counters.ranks
         # MPI gives a freed communicator's id to the next one, along with any message that nobody received. So each
         # group has a stretch of tags of its own where MPI has room, and its mark shows what still gets through.
-        self._mark = agreement.digest(tracker.identity["run_id"], name)
-        self.max_tag = min(MAX_TAG, setting.team.max_tag)
-        self._first_tag = self._mark % ((setting.team.max_tag + 1) // (self.max_tag + 1)) * (self.max_tag + 1)
-        self._data_tag = self._mark % setting.team.max_tag
+        self._mark = agreement.digest(context.tracker.identity["run_id"], counters.name)
+        self.max_tag = min(_MAX_TAG, team.max_tag)
+        self._first_tag = self._mark % ((team.max_tag + 1) // (self.max_tag + 1)) * (self.max_tag + 1)
+        self._data_tag = self._mark % team.max_tag
 
-    def send(self, entry: CallRecord, plan: MessagePlan, data: Buffer, peer: int, tag: int, pairing: int) -> Steps:
-        itemsize = data.dtype.storage.itemsize
-        inside = data.read(0, data.size).tobytes() if plan.fits_inside(data.size * itemsize) else None
-        envelope, data_tag = self.announce(entry, plan, data.size, itemsize, inside, peer, tag, pairing)
-        steps = _send_rest(plan.mpi, envelope, data, peer, data_tag)
-        return steps if plan.gpu is None else on_device(plan.gpu, steps, [data])
-
-    def announce(
-        self, entry: CallRecord, plan: MessagePlan, count: int, itemsize: int, inside: bytes | None, peer: int,
-        tag: int, pairing: int,
-    ) -> tuple[Request, int]:  # fmt: skip
-        """Post an envelope. Returns its request, and the tag under which the data is to follow, or 0."""
-        data_tag, name, place = 0, plan.dtype_name, entry.site.place
-        if inside is None and count:
-            # Data has a tag of its own, because receives with different tags may be served in any order.
-            self._data_tag = data_tag = self._data_tag % self._team.max_tag + 1
-        head = ENVELOPE.pack(
-            self._mark, plan.dtype_digest, count, itemsize, self._rank, pairing, data_tag, len(name), len(place)
+    def run(
+        self, op: Op, form: Form | None, data: Any, owner: object, peer: int | None, tag: int,
+        async_op: bool, batch: int = 0,
+    ) -> Call:  # fmt: skip
+        """Number, record and post a message. A receive of a pickle is given a list, to which it adds the bytes."""
+        context, tracker, counters, team = self._context, self._tracker, self._counters, self._team
+        plan: MessagePlan = self._planner.plans.get((op, form)) or self._planner.keep(
+            (op, form), MessagePlan(self._planner, op, form)
         )
-        request = self._team.post_envelope(b"".join((head, name, place, inside or b"")), peer, self._first_tag + tag)
-        self._tracker.start(entry)
-        return request, data_tag
+        if counters.failure is not None or not context.watchdog.threaded:
+            context.admit(counters, plan.signature.spec)
+        call = Call()
+        call.context, call.queue, call.kept = context, None, (data, owner)
+        # The two frames above are a public function's and its helper's.
+        site, mode = tracker.find_site(3), UNWATCHED if async_op else BLOCKED
+        other = ANY_SOURCE if peer is None else self._ranks[peer]
+        try:
+            if peer is not None and op.pattern == "send":
+                pairing = tracker.count(counters, other, tag, SENT_WORD)
+                tracker.begin(call, counters, plan.signature, site, mode, SEND, other, tag, pairing, batch)
+                steps = self._send(call, plan, data, peer, tag, pairing)
+            else:
+                tracker.begin(call, counters, plan.signature, site, mode, RECV, other, tag, 0, batch)
+                call.kept = data, owner, (room := bytearray(_ROOM_BYTES))
+                header = team.control.Irecv(
+                    (room, team.BYTE), team.ANY_SOURCE if peer is None else peer, self._first_tag + tag
+                )
+                steps = self._receive(call, plan, data, tag, header, room)
+            if plan.route.gpu is not None:
+                steps = on_device(plan.route.gpu, steps, owners_in(owner))
+            if async_op:
+                call.leave_pending(steps)
+            else:
+                call.run(steps)
+        except BaseException as raised:
+            call.give_up(raised)
+            raise
+        return call
 
-    def beginning(self, plan: MessagePlan, count: int) -> bytes:
-        """The first bytes of the envelopes that a receive accepts."""
-        return struct.pack("<qqq", self._mark, plan.dtype_digest, count)
+    def _send(self, call: Call, plan: MessagePlan, data: Any, peer: int, tag: int, pairing: int) -> Iterator[Request]:
+        team, count, itemsize, inside, data_tag = self._team, data.size, plan.storage.itemsize, b"", 0
+        # The header goes at once, when a GPU may still be writing the data.
+        if count * itemsize <= _INSIDE_BYTES and plan.route.gpu is None:
+            inside = (data if plan.is_flat else to_read(data)).tobytes()
+        elif count:
+            # Data has a tag of its own, because receives with different tags may be served in any order.
+            self._data_tag = data_tag = self._data_tag % team.max_tag + 1
+        fields = _HEADER.pack(self._mark, plan.digest, count, itemsize, team.rank, pairing, data_tag, len(plan.name))
+        text = b"".join((fields, inside, plan.name, call.site.place))
+        header = team.control.Isend((text, team.BYTE), peer, self._first_tag + tag)
+        self._tracker.start(call, monotonic_ns())
+        return _then(plan.bind(count, peer, data_tag), data, header) if data_tag else iter((header,))
 
-    def await_envelope(self, room: bytearray, peer: int | None, tag: int) -> Request:
-        return self._team.await_envelope(room, peer, self._first_tag + tag)
-
-    def receive(
-        self,
-        entry: CallRecord,
-        plan: MessagePlan,
-        target: Callable[[int], Buffer],
-        outputs: Buffers,
-        peer: int | None,
-        tag: int,
-        source: list[int],
-    ) -> Steps:
-        """`target` gives the buffer, given the element count that came. The sender's rank is added to `source`."""
-        room = bytearray(ROOM_BYTES)
-        request = self.await_envelope(room, peer, tag)
-        steps = self.open(entry, plan, target, tag, source, request, room)
-        return steps if plan.gpu is None else on_device(plan.gpu, steps, outputs)
-
-    def open(
-        self, entry: CallRecord, plan: MessagePlan, target: Callable[[int], Buffer], tag: int, source: list[int],
-        envelope: Request, room: bytearray,
-    ) -> Steps:  # fmt: skip
-        yield envelope
-        mark, digest, count, itemsize, peer, pairing, data_tag, name_length, place_length = ENVELOPE.unpack_from(room)
+    def _receive(self, call: Call, plan: MessagePlan, data: Any, tag: int, header: Request, room: bytearray) -> Steps:
+        yield header
+        mark, digest, count, _, peer, pairing, data_tag, _ = _HEADER.unpack_from(room)
         if mark != self._mark:
             raise RuntimeError("got a message that was sent, and never received, on a group that has been destroyed")
-        source.append(self._ranks[peer])
-        self._tracker.count_received(entry, source[0], tag, pairing)
-        inside = ENVELOPE.size + name_length + place_length
-        data = target(count) if digest == plan.dtype_digest else None
-        if data is None or data.size != count:
-            if data_tag:
-                yield from _drain(self._team.mpi, count, itemsize, peer, data_tag)
-            name = room[ENVELOPE.size : inside - place_length].decode(errors="replace")
-            place = room[inside - place_length : inside].decode(errors="replace")
-            field = "dtype" if data is None else "shape"
-            finding = _refusal(entry, self._tracker.rank, source[0], tag, field, _contents(name, count), place)
-            self._tracker.keep_verdicts([finding.to_stored_json()])
-            raise mismatch_error(finding, self._tracker.folder)
+        call.source = sender = self._ranks[peer]
+        self._tracker.match(call, sender, pairing)
+        self._tracker.count(self._counters, sender, tag, RECEIVED_WORD)
+        if digest != plan.digest or (count != plan.count and plan.count is not None):
+            yield from self._refuse(call, "dtype" if digest != plan.digest else "shape", tag, room)
+        if plan.count is None:
+            data.append(data := np.empty(count, np.uint8))
         if data_tag:
-            yield from _receive_data(plan.mpi, data, peer, data_tag)
+            yield from plan.bind(count, peer, data_tag)(None, data, False)
         elif count:
-            data.copy_in(0, data.space.from_host(np.frombuffer(room, data.dtype.storage, count, inside)))
+            values = np.frombuffer(room, plan.storage, count, _HEADER.size)
+            data[...] = values if plan.route.gpu is None else plan.route.gpu.from_host(values)
+
+    def _refuse(self, call: Call, field: str, tag: int, room: bytearray) -> Steps:
+        _, _, count, itemsize, peer, _, data_tag, name_length = _HEADER.unpack_from(room)
+        # Take the data, so that its sender is not left waiting.
+        length = max(1, CHUNK_BYTES // itemsize)
+        scratch = np.empty(min(length, count) * itemsize, np.uint8)
+        for _ in range(0, count * bool(data_tag), length):
+            yield from self._team.mpi.bind_message(scratch.dtype, peer, data_tag)(None, scratch, False)
+        texts = room[_HEADER.size + (0 if data_tag else count * itemsize) :].rstrip(b"\0")
+        dtype, sent_at = (part.decode(errors="replace") for part in (texts[:name_length], texts[name_length:]))
+        spec, here, rank = call.signature.spec, call.site.place.decode(errors="replace"), self._tracker.rank
+        expected = "objects" if spec.dtype == _OBJECTS else f"{spec.dtype}{wording.shapes_text(spec.outputs)}"
+        message = (
+            f"mismatch in {field} at {spec.op} (tag {tag}) on {self._counters.about}: "
+            f"rank {call.source} sent what rank {rank} does not expect.\n"
+            f"  rank {call.source}: sent {'objects' if dtype == _OBJECTS else f'{dtype}[{count}]'} at {sent_at}\n"
+            f"  rank {rank}: expects {expected} at {here}"
+        )
+        where = {str(call.source): sent_at, str(rank): here}
+        finding = Finding("mismatch", [call.source], message, [rank], self._counters.name, None, spec.op, where, field)
+        self._tracker.keep_verdicts([finding.to_stored_json()])
+        raise mismatch_error(finding, self._tracker.folder)
 
 
-def byte_buffer(count: int) -> Buffer:
-    return wrap(np.empty(count, np.uint8), UINT8)
-
-
-def _send_rest(mpi: Courier, envelope: Request, data: Flat, peer: int, data_tag: int) -> Steps:
-    for _, values in pieces(mpi, "exchange", False, data, chunk_length(data.dtype)) if data_tag else ():
-        yield cast(Request, mpi.exchange([(peer, values)], (), data_tag, False))
-    yield envelope
-
-
-def _receive_data(mpi: Courier, data: Flat, peer: int, data_tag: int) -> Steps:
-    for start, values in rooms(data, chunk_length(data.dtype)):
-        yield cast(Request, mpi.exchange((), [(peer, values)], data_tag, False))
-        data.commit(start, values)
-
-
-def _drain(mpi: Courier, count: int, itemsize: int, peer: int, data_tag: int) -> Steps:
-    """Take a refused message's data, so that its sender is not left waiting."""
-    step = max(1, CHUNK_BYTES // itemsize)
-    scratch = np.empty(min(step, count) * itemsize, np.uint8)
-    for _ in range(0, count, step):
-        yield cast(Request, mpi.exchange((), [(peer, scratch)], data_tag, False))
-
-
-def _contents(dtype: str, count: int) -> str:
-    return "objects" if dtype == OBJECTS else f"{dtype}[{count}]"
-
-
-def _refusal(entry: CallRecord, rank: int, sender: int, tag: int, field: str, sent: str, sent_at: str) -> Finding:
-    spec, here = entry.signature.spec, entry.site.place.decode(errors="replace")
-    expected = "objects" if spec["dtype"] == OBJECTS else spec["dtype"] + wording.shapes_text(spec["outputs"])
-    message = (
-        f"mismatch in {field} at {spec['op']} (tag {tag}) on {entry.counters.about}: "
-        f"rank {sender} sent what rank {rank} does not expect.\n"
-        f"  rank {sender}: sent {sent} at {sent_at}\n"
-        f"  rank {rank}: expects {expected} at {here}"
-    )
-    where = {str(sender): sent_at, str(rank): here}
-    return Finding("mismatch", [sender], message, [rank], entry.counters.name, None, spec["op"], where, field)
+def _then(start: Start, data: Any, header: Request) -> Steps:
+    yield from start(data, None, False)
+    yield header

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import queue
 import threading
 import time
 from collections.abc import Callable
@@ -23,14 +24,18 @@ _LINGER = 0.05
 _ALERT_FOR = 0.002
 
 
-class Task(Protocol):
-    _done: bool
+class Pending(Protocol):
+    is_done: bool
 
-    def _advance(self) -> bool:
+    @property
+    def has_started(self) -> bool:
+        """Whether the library has data to move, which it does only when polled."""
+
+    def advance(self) -> bool:
         """Do what can be done without waiting. True if anything was."""
 
-    def _is_transferring(self) -> bool:
-        """Whether the library has data to move, which it does only when polled."""
+    def first(self) -> Pending:
+        """The call that this one is queued behind, or else itself."""
 
 
 class Progress:
@@ -40,16 +45,19 @@ class Progress:
         self._poke = poke
         self.oversubscribed = oversubscribed
         # Each group's oldest collective, and every send and receive.
-        self.active: dict[Task, None] = {}
+        self.active: dict[Pending, None] = {}
         self._waiters: list[None] = []
-        self._wake = threading.Event()
+        # Unlike an Event, it can be used by a finalizer that has interrupted a use of it.
+        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._is_asleep = False
         self._stopping = False
         self._thread = start_thread("progress", self._run) if threaded else None
 
-    def add(self, task: Task) -> None:
-        self.active[task] = None
-        if not self._wake.is_set():
-            self._wake.set()
+    def add(self, call: Pending) -> None:
+        self.active[call] = None
+        if self._is_asleep:
+            self._is_asleep = False
+            self._wake.put(None)
 
     def spin(self, request: Request) -> bool:
         """Poll briefly, for the common case that the peers are about to arrive."""
@@ -67,19 +75,19 @@ class Progress:
                 return True
         return False
 
-    def wait(self, task: Task, first: Callable[[], Task], deadline: float) -> None:
-        """Return when `task` is done or `deadline` has passed. `first` gives the task that it is queued behind."""
+    def wait(self, call: Pending, deadline: float) -> None:
+        """Return when `call` is done or `deadline` has passed."""
         moved_at = sweep_at = time.monotonic()
         sweep_at += _SWEEP_EVERY
         self._waiters.append(None)
         try:
-            while not task._done:
+            while not call.is_done:
                 if self._stopping:
                     self._park()
-                current = first()
-                moved = current._advance()
+                current = call.first()
+                moved = current.advance()
                 now = time.monotonic()
-                if now >= sweep_at and not task._done:
+                if now >= sweep_at and not call.is_done:
                     moved |= self.sweep()
                     # Many pending calls make a sweep long, and must not take this call's time.
                     sweep_at = now + max(_SWEEP_EVERY, 10 * (time.monotonic() - now))
@@ -88,7 +96,7 @@ class Progress:
                     continue
                 if now >= deadline:
                     return
-                idle, transferring = now - moved_at, current._is_transferring()
+                idle, transferring = now - moved_at, current.has_started
                 if idle < (_YIELD_WHILE_TRANSFERRING if transferring else _YIELD_FOR):
                     os.sched_yield()
                 else:
@@ -106,14 +114,14 @@ class Progress:
     def sweep(self) -> bool:
         self._poke()
         moved = False
-        for task in self.active.copy():
-            moved |= task._advance()
+        for call in self.active.copy():
+            moved |= call.advance()
         return moved
 
     def stop(self) -> None:
         """After this, no thread of this object is inside MPI. Calls that are still pending keep their buffers."""
         self._stopping = True
-        self._wake.set()
+        self._wake.put(None)
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join(5)
         deadline = time.monotonic() + 1
@@ -123,24 +131,24 @@ class Progress:
             keep_for_ever(self.active.copy())
 
     def _run(self) -> None:
-        tasks: list[Task]
+        calls: list[Pending]
         moved_at = time.monotonic()
         while not self._stopping:
             began = time.monotonic()
             if not self.active and began - moved_at > _LINGER:
                 # They hold the program's arrays, and the wait may be long.
-                tasks = []
-                self._wake.clear()
+                calls = []
+                self._is_asleep = True
                 if not self.active and not self._stopping:
-                    self._wake.wait()
+                    self._wake.get()
                 moved_at = time.monotonic()
                 continue
-            tasks = [] if self._waiters else list(self.active.copy())
-            if tasks and self.sweep():
+            calls = [] if self._waiters else list(self.active.copy())
+            if calls and self.sweep():
                 moved_at = began
             idle, cost = began - moved_at, time.monotonic() - began
-            transferring = idle < 1 and any(task._is_transferring() for task in tasks[:8])
-            if tasks and idle < _ALERT_FOR and not self.oversubscribed:
+            transferring = idle < 1 and any(call.has_started for call in calls[:8])
+            if calls and idle < _ALERT_FOR and not self.oversubscribed:
                 # A transfer needs several polls for each segment, and the shortest sleep takes longer than most.
                 if transferring:
                     os.sched_yield()

@@ -19,6 +19,7 @@ from refcomm.records import layout
 from refcomm.records.dump_files import NotADump
 from refcomm.records.flight_recorder import OTHER_ENTRIES, TORCH_DTYPES
 from refcomm.records.model import Json
+from refcomm.records.spec import Spec
 
 # Beside layout's kinds: the entry that closes a batch of NCCL calls.
 BATCH_END = 3
@@ -52,7 +53,7 @@ _MAX_ARRAYS, _MAX_AXES = 100_000, 64
 
 @dataclass(frozen=True)
 class DumpedCall:
-    spec: Json
+    spec: Spec
     kind: int
     # For a message: the peer as a rank in the group, or as a global one; None where the dump does not say.
     group_peer: int | None = None
@@ -186,7 +187,7 @@ def _tabulate(dump: Json, catalogue: Catalogue) -> Table:
     descriptions = [catalogue.descriptions[spec] for spec in specs]
     rows["kind"] = np.array([description.kind for description in descriptions], np.uint8)[spec_of_row]
     # Gloo never reports a state, so all that it has retired counts as completed.
-    gloo = np.array([description.spec["backend"] == "gloo" for description in descriptions], bool)[spec_of_row]
+    gloo = np.array([description.spec.backend == "gloo" for description in descriptions], bool)[spec_of_row]
     rows["failed"] = np.where(completed | (retired & gloo), COMPLETED, np.where(retired, GIVEN_UP, OPEN))
 
     wrapped = bool(len(rows)) and int(rows["serial"][0] if "record_id" in first else rows["collective_seq"][0]) > 1
@@ -222,23 +223,23 @@ def _description(name: Any, ins: Any, outs: Any, in_dtypes: Any, out_dtypes: Any
     squashed = spelled.lower().replace("_", "")
     op = next((pattern for part, pattern in _PATTERNS.items() if part in squashed), spelled)
     inputs, outputs = _shapes(ins), _shapes(outs)
-    spec: Json = {"op": op, "backend": backend, "inputs": inputs, "outputs": outputs}
+    spec = Spec(op=op, backend=backend, inputs=inputs, outputs=outputs)
     root, reduce_op, label, peer, tag = details or (None,) * 5
-    spec |= {"root": root and int(root), "reduce_op": reduce_op and _text(reduce_op), "label": label and _text(label)}
+    spec.root, spec.reduce_op, spec.label = root and int(root), reduce_op and _text(reduce_op), label and _text(label)
 
     # Off the root, the other side of a gather or a scatter is absent, or a placeholder.
     receives = op in ("scatter", "reduce_scatter") or spelled.startswith("recv")
     own, whole, dtypes = (outputs, inputs, out_dtypes) if receives else (inputs, outputs, in_dtypes)
     if op in ("scatter", "reduce_scatter") and len(inputs) != 1:
-        spec["inputs"] = []
+        spec.inputs = []
     # A batch of mixed calls has only one of them on record, and NCCL's barrier is an all_reduce of a scratch array.
     if op != "barrier" and spelled != "coalesced" and own:
         if dtypes:
-            spec["dtype"] = _DTYPES.get(_text(dtypes[0]), _text(dtypes[0]))
+            spec.dtype = _DTYPES.get(_text(dtypes[0]), _text(dtypes[0]))
         # With uneven shares, what all ranks have in common is the list of them.
         uneven = op in ("all_gather", "reduce_scatter") and len(own) == 1 and len(set(map(math.prod, whole))) > 1
         if op not in ("all_to_all", "sparse_all_reduce"):
-            spec["shape"] = [[math.prod(shape)] for shape in (whole if uneven else own)]
+            spec.shape = [[math.prod(shape)] for shape in (whole if uneven else own)]
 
     if spelled.startswith(("send", "recv")):
         kind = layout.SEND if spelled.startswith("send") else layout.RECV

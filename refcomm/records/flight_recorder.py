@@ -66,8 +66,8 @@ def group_status(group: GroupRecord, calls: list[Call]) -> dict[str, int]:
 def _entry(record: Record, call: Call) -> Json:
     group, spec, site = record.groups[call.group], call.spec, call.site
     start = record.identity["start_time"]
-    dtype = TORCH_DTYPES.get(spec.get("dtype", ""), spec.get("dtype"))
-    inputs, outputs = ([list(shape) for shape in spec.get(side, ())] for side in ("inputs", "outputs"))
+    dtype = TORCH_DTYPES.get(spec.dtype or "", spec.dtype)
+    inputs, outputs = ([list(shape) for shape in side] for side in (spec.inputs, spec.outputs))
     is_p2p = call.kind != layout.COLLECTIVE
     # As in PyTorch, a call that failed is retired without being completed.
     state = "completed" if call.state == "completed" else "scheduled" if call.started is None else "started"
@@ -78,7 +78,7 @@ def _entry(record: Record, call: Call) -> Json:
         "collective_seq_id": call.collective_seq,
         "p2p_seq_id": call.p2p_seq,
         "op_id": call.op_id,
-        "profiling_name": f"{spec.get('backend', 'mpi')}:{call.op}",
+        "profiling_name": f"{spec.backend or 'mpi'}:{call.op}",
         "input_sizes": inputs,
         "output_sizes": outputs,
         "input_dtypes": [dtype] * len(inputs),
@@ -89,14 +89,14 @@ def _entry(record: Record, call: Call) -> Json:
         "time_discovered_completed_ns": start + (call.ended or 0) if state == "completed" else None,
         "retired": not call.is_open,
         "is_p2p": is_p2p,
-        "timeout_ms": round(1000 * spec.get("timeout", group.timeout)),
+        "timeout_ms": round(1000 * (spec.timeout or group.timeout)),
         "thread_id": str(site.get("thread_id", "")),
         "thread_name": site.get("thread_name", ""),
         "frames": [{key: site[key] for key in ("name", "filename", "line")}] if site else [],
-        "root": spec.get("root"),
-        "reduce_op": spec.get("reduce_op"),
+        "root": spec.root,
+        "reduce_op": spec.reduce_op,
         "peer": call.peer if is_p2p and call.peer != layout.ANY_SOURCE else None,
         "tag": call.tag if is_p2p else None,
-        "label": spec.get("label"),
-        "device": spec.get("device", "cpu"),
+        "label": spec.label,
+        "device": spec.device,
     }

@@ -49,13 +49,11 @@ ENTRY = np.dtype(
     ]
 )
 NEW_ENTRY = struct.Struct("<qq24xqqqqqqqiiiBB2xq")
-# The same bytes, with the stretch from `pairing` to `spare` packed beforehand.
-REPEATED_ENTRY = struct.Struct("<qq24xqqq48sq")
-ENTRY_CONSTANTS = struct.Struct("<qqqqiiiBB2x")
 ENTRY_WORDS = ENTRY.itemsize // 8
 SERIAL_WORD, CREATED_WORD, STARTED_WORD, ENDED_WORD, WAITED_WORD = range(5)
-PAIRING_WORD, SPEC_WORD, SITE_WORD, KIND_WORD = 8, 10, 11, 13
-PEER_BYTE, MODE_BYTE, FAILED_BYTE = 96, 109, 110
+PAIRING_WORD, SPEC_WORD, SITE_WORD, PEER_WORD, KIND_WORD = 8, 10, 11, 12, 13
+# Where in the word at KIND_WORD its fields lie.
+KIND_BIT, MODE_BIT, FAILED_BIT = 32, 40, 48
 
 Sections = dict[str, tuple[int, int]]
 
@@ -76,8 +74,11 @@ def plan_sections(capacity: int, world_size: int) -> Sections:
     return sections
 
 
+_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
 def encode(document: object) -> bytes:
-    return json.dumps(document, separators=(",", ":")).encode()
+    return _to_json(document).encode()
 
 
 def frame(stamp: int, body: bytes) -> bytes:
@@ -90,7 +91,3 @@ def unframe(head: bytes, body: bytes) -> Any:
     if not length or len(body) != length or zlib.crc32(body) != checksum:
         return None
     return json.loads(body)
-
-
-def kind_and_mode(word: int) -> tuple[int, int]:
-    return word >> 32 & 0xFF, word >> 40 & 0xFF

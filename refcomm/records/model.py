@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from refcomm.ranks import fold, unfold
 from refcomm.records import layout
+from refcomm.records.spec import Spec
 
 Json = dict[str, Any]
 
@@ -44,12 +46,12 @@ class Call:
     started: int | None
     ended: int | None
     waited: int
-    spec: Json
+    spec: Spec
     site: Json
 
     @property
     def op(self) -> str:
-        return str(self.spec.get("op") or ("collective", "send", "recv")[self.kind])
+        return str(self.spec.op or ("collective", "send", "recv")[self.kind])
 
     @property
     def is_open(self) -> bool:
@@ -58,6 +60,9 @@ class Call:
     @property
     def blocks(self) -> bool:
         return self.mode in (layout.BLOCKED, layout.BOUNDED)
+
+
+_plain_fields: Callable[[Call], Any] = attrgetter(*(item.name for item in fields(Call)[:-2]))
 
 
 @dataclass(slots=True)
@@ -139,7 +144,7 @@ class Record:
                 for g in self.groups.values()
             ],
             "channels": [[*key, list(tags.items())] for key, tags in self.channels.items()],
-            "calls": [[getattr(call, item.name) for item in fields(Call)] for call in self.calls],
+            "calls": [[*_plain_fields(call), vars(call.spec), call.site] for call in self.calls],
         }
 
     @classmethod
@@ -149,7 +154,7 @@ class Record:
             "channels": {
                 (group, peer): {tag: tuple(counts) for tag, counts in tags} for group, peer, tags in data["channels"]
             },
-            "calls": [Call(*row) for row in data["calls"]],
+            "calls": [Call(*row, spec=Spec(**spec), site=site) for *row, spec, site in data["calls"]],  # type: ignore[misc]
         }
         return cls(**(data | decoded))
 

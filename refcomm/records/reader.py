@@ -13,6 +13,7 @@ import numpy as np
 from refcomm.ranks import MAX_WORLD_SIZE, unfold
 from refcomm.records import layout
 from refcomm.records.model import Call, GroupRecord, Json, Record
+from refcomm.records.spec import Spec
 
 Source = Callable[[int, int], bytes]
 
@@ -73,6 +74,7 @@ class Reader:
             raise UnreadableRecord("the header's sizes are out of range")
         self._names: dict[int, str] = {}
         self._texts: dict[int, Json] = {}
+        self._specs: dict[int, Spec] = {}
 
     def record(self, entries: bytes | None = None) -> Record:
         """`entries` stands in for the ring, where the caller has picked out the few that matter."""
@@ -105,7 +107,7 @@ class Reader:
             started=started - self._epoch if started else None,
             ended=ended - self._epoch if ended else None,
             waited=(waited or created) - self._epoch,
-            spec=self._text(spec),
+            spec=self._spec(spec),
             site=self._text(site),
         )
 
@@ -128,6 +130,11 @@ class Reader:
             stamp, text = self._document(offset + position % size, size)
             self._texts[position] = text if stamp == position and isinstance(text, dict) else {}
         return self._texts[position]
+
+    def _spec(self, position: int) -> Spec:
+        if position not in self._specs:
+            self._specs[position] = Spec(**self._text(position))
+        return self._specs[position]
 
     def _read_groups(self, record: Record) -> None:
         table = self._note("groups")

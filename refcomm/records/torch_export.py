@@ -51,14 +51,14 @@ def _as_nccl(call: Call, entry: Json, size: int) -> Json:
     spec, pattern = call.spec, _PATTERNS.get(call.op, "barrier")
     inputs, outputs = (sum(map(math.prod, entry[side])) for side in ("input_sizes", "output_sizes"))
     # What the ranks have to agree on, where their own shapes may differ harmlessly. Objects have none.
-    shapes = [shape or [1] for shape in spec.get("shape") or [[0]]]
+    shapes = [shape or [1] for shape in spec.shape or [[0]]]
     share = shapes[0] if len(shapes) == 1 else [sum(map(math.prod, shapes))]
     ins, outs = shapes, shapes
     if pattern == "barrier":
         ins = outs = []
     elif pattern == "all_to_all":
         ins, outs = [[inputs]], [[outputs]]
-    elif "splits" in spec:
+    elif spec.splits is not None:
         # Uneven shares: only of an all_to_all does it ask no more than that the totals are equal.
         ins, outs = ([[inputs * size]], [[outputs]]) if pattern == "all_gather" else ([[inputs]], [[outputs * size]])
         pattern = "all_to_all"

@@ -5,18 +5,22 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-import threading
+import struct
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from refcomm.records import layout
 
+_COUNTER = struct.Struct(f"<{layout.COUNTER_WORDS}q")
 _LOCAL_FILESYSTEMS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "ramfs", "overlay"}
 
 
 class RecordWriter:
-    """Owns the mapping. If the file cannot be made, `problem` says why and the record lives in memory."""
+    """Owns the mapping. If the file cannot be made, `problem` says why and the record lives in memory.
+
+    Like the tracker it takes no lock: each method claims its room in one atomic step, and then fills it.
+    """
 
     def __init__(self, path: Path | None, identity: dict[str, Any], capacity: int) -> None:
         self.path = path
@@ -28,10 +32,10 @@ class RecordWriter:
         self.octets = memoryview(self.memory)
         self.words = self.octets.cast("q")
 
-        self._note_lock = threading.RLock()
         self._stamps = {"state": 0, "groups": 0}
-        self._free_counters: list[int] = []
-        self.counters_left = self.sections["counters"][1] // (8 * layout.COUNTER_WORDS)
+        first, size = (place // 8 for place in self.sections["counters"])
+        self._first_counter = first
+        self.free_counters = list(range(first, first + size, layout.COUNTER_WORDS)[::-1])
         # Positions in the text ring only ever grow. One that is below the floor is due to be overwritten.
         self._text_end = 0
         self.text_floor = 0
@@ -60,17 +64,15 @@ class RecordWriter:
             self.path = None
             return mmap.mmap(-1, size)
 
-    def note(self, section: str, document: object) -> bool:
-        """Replace a section's document, unless it is too large. The older copy stays until this one is whole."""
+    def room_for_note(self, section: str) -> int:
+        return self.sections[section][1] // 2 - layout.FRAME.size
+
+    def note(self, section: str, body: bytes) -> None:
+        """Replace a section's document. The older copy stays until this one is whole."""
         offset, size = self.sections[section]
-        body = layout.encode(document)
-        if layout.FRAME.size + len(body) > size // 2:
-            return False
-        with self._note_lock:
-            self._stamps[section] = stamp = self._stamps[section] + 1
-            offset += stamp % 2 * (size // 2)
-            self.memory[offset : offset + layout.FRAME.size + len(body)] = layout.frame(stamp, body)
-        return True
+        self._stamps[section] = stamp = self._stamps[section] + 1
+        offset += stamp % 2 * (size // 2)
+        self.memory[offset : offset + layout.FRAME.size + len(body)] = layout.frame(stamp, body)
 
     def add_text(self, body: bytes) -> int:
         """Append a document to the text ring, and return its position."""
@@ -79,28 +81,27 @@ class RecordWriter:
         position = self._text_end
         if position % size + length > size:
             position += size - position % size
+        self._text_end = end = position + length
+        self.text_floor = end - size // 2 if end > size // 2 else 0
         offset += position % size
         self.memory[offset : offset + length] = layout.frame(position, body)
-        self._text_end = position + length
-        self.text_floor = max(0, self._text_end - size // 2)
         return position
 
-    def add_counter(self, pg_id: int, peer: int, tag: int) -> int:
-        """Start a row of counters at zero, and return the index of its first word. Needs `counters_left`."""
-        self.counters_left -= 1
-        used = self.words[layout.COUNTERS_USED_WORD]
-        fresh = self.sections["counters"][0] // 8 + used * layout.COUNTER_WORDS
-        row = self._free_counters.pop() if self._free_counters else fresh
-        for index, value in reversed(list(enumerate((pg_id, peer, tag, 0, 0)))):
-            self.words[row + index] = value
-        self.words[layout.COUNTERS_USED_WORD] = used + (row == fresh)
+    def add_counter(self, pg_id: int, peer: int, tag: int) -> int | None:
+        """Start a row of counters at zero, and return the index of its first word, or None if there is no room."""
+        if not self.free_counters:
+            return None
+        row, words = self.free_counters.pop(), self.words
+        _COUNTER.pack_into(words, 8 * row, pg_id, peer, tag, 0, 0)
+        used = (row - self._first_counter) // layout.COUNTER_WORDS + 1
+        if used > words[layout.COUNTERS_USED_WORD]:
+            words[layout.COUNTERS_USED_WORD] = used
         return row
 
     def drop_counters(self, rows: Iterable[int]) -> None:
         for row in rows:
             self.words[row] = -1
-            self._free_counters.append(row)
-            self.counters_left += 1
+            self.free_counters.append(row)
 
     def is_remote(self) -> bool:
         """Whether other hosts see the file's pages only after `flush`."""

@@ -92,8 +92,8 @@ class _Trace:
         key = id(call.spec), id(call.site), call.group
         if key not in self._shared:
             details: Json = {"call": wording.spec_text(call.spec, call.op), "at": place(call.site), "group": call.group}
-            if call.spec.get("label") is not None:
-                details["label"] = call.spec["label"]
+            if call.spec.label is not None:
+                details["label"] = call.spec.label
             details = {name: wording.printable(str(value)) for name, value in details.items()}
             if not math.isnan(size := call_bytes(call, len(table.groups[table.group[row]].ranks))):
                 details["bytes"] = int(size)

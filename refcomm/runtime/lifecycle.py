@@ -8,7 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 from refcomm.analysis import wording
 from refcomm.core.work import verdict_behind
@@ -19,16 +19,14 @@ from refcomm.runtime.finalizers import run_communicating_finalizers
 from refcomm.runtime.signals import Signals
 from refcomm.runtime.teardown import after_exit_handlers
 from refcomm.tracker.sites import is_own, main_stack
+from refcomm.tracker.tracker import Tracker
 from refcomm.watchdog.termination import abort_job, fail_at_exit, flush_output
-
-if TYPE_CHECKING:
-    from refcomm.tracker.tracker import Tracker
-    from refcomm.watchdog.watchdog import Watchdog
+from refcomm.watchdog.watchdog import Watchdog
 
 _MAX_TRACEBACK = 20_000
 
 
-class Runtime(Protocol):
+class Participant(Protocol):
     """A rank's part in a run: of refcomm's own API, or of a program under `refcomm run`."""
 
     rank: int
@@ -52,7 +50,7 @@ class Lifecycle:
 
     def __init__(self) -> None:
         # The latest run, and earlier ones that some peer has not left yet.
-        self._runtimes: list[Runtime] = []
+        self._runtimes: list[Participant] = []
         self._mpi: Any = None
         self._signals: Signals | None = None
         self._earlier_hook: Callable[..., object] = sys.excepthook
@@ -71,7 +69,7 @@ class Lifecycle:
         mpi.COMM_SELF.Set_attr(self._keyval, True)
         os.register_at_fork(after_in_child=self._in_child)
 
-    def adopt(self, runtime: Runtime) -> None:
+    def adopt(self, runtime: Participant) -> None:
         self._runtimes = [*(old for old in self._runtimes if not old.watchdog.closed.is_set()), runtime]
         self._signals = self._signals or Signals()
         self._signals.attach(runtime.tracker.writer.descriptor, self._on_signal)
@@ -81,7 +79,7 @@ class Lifecycle:
         for runtime in self._runtimes:
             runtime.release()
 
-    def finish(self, runtime: Runtime, by: str) -> None:
+    def finish(self, runtime: Participant, by: str) -> None:
         """In a `finally` block, an exception may be on its way up. Then nothing is waited for."""
         error = sys.exc_info()[1]
         runtime.finish(by + handling_text(error), drain=error is None or isinstance(error, (SystemExit, DistError)))
@@ -111,7 +109,7 @@ class Lifecycle:
         finally:
             self._note_exception(runtime, error, shown)
 
-    def _note_exception(self, runtime: Runtime, error: BaseException, shown: bool) -> None:
+    def _note_exception(self, runtime: Participant, error: BaseException, shown: bool) -> None:
         where, summary = _origin(error), _summary(error)
         ending: Json = {"how": "raised", "error": wording.clip(summary, 1000), "where": where}
         cause: BaseException | None = error

@@ -3,87 +3,62 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
-import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from refcomm import ops
-from refcomm.algorithms.transfer import Buffers
 from refcomm.analysis import agreement
 from refcomm.config import Settings, backends_by_device
+from refcomm.core.context import Context
 from refcomm.core.group import Group
-from refcomm.core.plan import Plan, Setting
-from refcomm.core.progress import Progress, keep_for_ever
-from refcomm.errors import DistError
+from refcomm.core.progress import keep_for_ever
 from refcomm.ranks import fold, unfold
 from refcomm.records.folder import record_path
-from refcomm.records.model import Json
 from refcomm.runtime.launch import Launch
-from refcomm.tracker.log import Log, log_path, say
-from refcomm.tracker.tracker import CallRecord, Tracker
+from refcomm.tracker.counters import GroupCounters
+from refcomm.tracker.log import log_path, say
+from refcomm.tracker.tracker import Tracker
 from refcomm.transports.base import Steps
 from refcomm.transports.channel import MpiChannel
 from refcomm.transports.communicators import create_communicator, meet
 from refcomm.transports.team import Team, create_team
-from refcomm.watchdog.watchdog import Watchdog
 
 _TAG_PAIRS = 16_383
 
 
-class Runtime:
+class Runtime(Context):
     def __init__(self, launch: Launch, settings: Settings) -> None:
         identity = launch.identity
-        self.settings = settings
         self.rank: int = identity["rank"]
+        tracker = Tracker(
+            record_path(settings.directory / identity["run_id"], self.rank), identity, settings.buffer_size
+        )
+        super().__init__(
+            tracker, MpiChannel(launch.watchdogs), settings, launch.parent.Iprobe, launch.threaded,
+            launch.oversubscribed, Team.ERRORS,
+        )  # fmt: skip
         self.hosts = launch.hosts
         self.local_rank = launch.hosts[: self.rank].count(launch.hosts[self.rank])
-        self.thread = threading.get_ident()
-        self.is_forked = False
+        # What else must be closed with the run. Each is told whether every rank is in good order.
+        self.closers: list[Callable[[bool], None]] = []
         self._parent = launch.parent
         self._ucc = launch.ucc
         self._groups_named = 0
         self._local_groups: Counter[tuple[int, ...]] = Counter()
-        self._unseen_error: BaseException | None = None
-        self._logged_early: CallRecord | None = None
-
-        self.tracker = Tracker(
-            record_path(settings.directory / identity["run_id"], self.rank), identity, settings.buffer_size
-        )
-        self.log = Log(self.tracker)
-        self.watchdog = Watchdog(MpiChannel(launch.watchdogs), self.tracker, self.log, settings, launch.threaded)
-        self.watchdog.log_stuck = lambda entry, failure: self._log_early(entry, failure.to_error())
-        self.watchdog.on_closed = self._close
-        poke = launch.parent.Iprobe if launch.threaded else self.watchdog.tick_if_due
-        self.progress = Progress(poke, launch.threaded, launch.oversubscribed)
-        self.groups: dict[Group, None] = {}
-        counters = self.tracker.open_group("0", "default_pg", range(len(launch.hosts)), settings.timeout)
-        self.world = Group(self, counters, self._setting(launch.team, counters.ranks), settings.backend)
-        self.groups[self.world] = None
-        self._warn_of_losses(launch)
-        self.watchdog.start()
-
-    def _warn_of_losses(self, launch: Launch) -> None:
-        if launch.gather_losses(self.tracker.writer.problem)[:1] == [self.rank]:
+        counters = tracker.open_group("0", "default_pg", range(len(launch.hosts)), settings.timeout)
+        self.world = self._group(counters, launch.team, settings.backend)
+        self.groups = {self.world: None}
+        if launch.gather_losses(tracker.writer.problem)[:1] == [self.rank]:
             say(
                 "warning: MPI runs without THREAD_MULTIPLE, so async calls advance and ranks answer questions only "
                 "while they are inside refcomm, and only one thread may call it. Checks, timeouts and records all work."
             )
+        self.watchdog.start()
 
-    def _setting(self, team: Team, ranks: Sequence[int]) -> Setting:
-        limit = self.tracker.writer.text_limit
-        return Setting(
-            team,
-            ranks,
-            ranks.index(self.rank),
-            self.settings.check,
-            self._on_one_host(ranks),
-            limit,
-            self.settings.gpu_transfer,
-            self.settings.segment_size,
-        )
+    def _group(self, counters: GroupCounters, team: Team, backend: str) -> Group:
+        return Group(self, counters, team, backend, self._on_one_host(counters.ranks))
 
     def _on_one_host(self, ranks: Sequence[int]) -> bool:
         return self.settings.topology == "auto" and len({self.hosts[rank] for rank in ranks}) == 1
@@ -91,7 +66,7 @@ class Runtime:
     def new_group(self, ranks: tuple[int, ...], timeout: float, backend: str, desc: str, local: bool) -> Group | None:
         """None for a rank that is not a member. With `local`, only the members take part."""
         backends = backends_by_device(backend)
-        spec: Json = {"ranks": fold(ranks), "group_backend": ",".join(map(":".join, backends.items()))}
+        fields = {"ranks": fold(ranks), "group_backend": ",".join(map(":".join, backends.items()))}
         made: list[tuple[str, Team]] = []
 
         def build(name: str, tag: int) -> Steps:
@@ -101,36 +76,35 @@ class Runtime:
 
         if not local:
 
-            def after_the_check(inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
+            def after_the_check(send: None, recv: None, blocking: bool) -> Steps:
                 # The world's collectives run in one order everywhere, so all ranks count alike.
                 self._groups_named += 1
                 if self.rank in ranks:
                     yield from build(str(self._groups_named), 0)
 
-            self.world.run(Plan(self.world.setting, ops.NEW_GROUP, spec, after_the_check))
+            self.world.run(self.world.planner.plain(ops.NEW_GROUP, after_the_check, **fields))
             if not made:
                 return None
             counters = self.tracker.open_group(made[0][0], desc, ranks, timeout)
         elif self.rank not in ranks:
             return None
         else:
-            with self.tracker.lock:
-                self._local_groups[ranks] += 1
-                digest = agreement.digest(spec, self._local_groups[ranks])
+            self._local_groups[ranks] = count = self._local_groups[ranks] + 1
+            digest = agreement.digest(fields, count)
             counters = self.tracker.open_group(f"{digest:016x}"[-10:], desc, ranks, timeout)
             tag = 1 + 2 * (digest % _TAG_PAIRS)
 
-            def after_meeting(inputs: Buffers, outputs: Buffers, blocking: bool) -> Steps:
+            def after_meeting(send: None, recv: None, blocking: bool) -> Steps:
                 yield from meet(self._parent, ranks, tag)
                 yield from build(counters.name, tag + 1)
 
             # The creation is the new group's call number 0. It has no team yet, and uses none of the world's.
             counters.collectives = counters.operations = -1
-            setting = self._setting(self.world.setting.team, ranks)
-            plan = Plan(setting, ops.NEW_GROUP, spec, after_meeting)
+            unborn = self._group(counters, self.world.team, backend)
+            plan = unborn.planner.plain(ops.NEW_GROUP, after_meeting, **fields)
             plan.checked = False
-            Group(self, counters, setting, backend).run(plan)
-        group = Group(self, counters, self._setting(made[0][1], ranks), backend)
+            unborn.run(plan)
+        group = self._group(counters, made[0][1], backend)
         self.groups[group] = None
         return group
 
@@ -138,41 +112,33 @@ class Runtime:
         self._drain(group)
         self.tracker.close_group(group.counters)
         # A receive may still be served, and a broken group has requests that can never be finished.
-        if not group.pending() and group.counters.failure is None:
-            del self.groups[group]
-            group.setting.team.close()
+        if not group.pending() and group.counters.failure is None and self.groups.pop(group, True) is None:
+            group.team.close()
+
+    def abort_group(self, group: Group) -> None:
+        """Fail the group's pending calls, here and on its other ranks, so that nothing waits for them."""
+        if pending := group.pending():
+            unseen = self.unseen_error
+            self.break_group(pending[0], RuntimeError("the program has aborted the group"))
+            for call in pending:
+                call.wait()
+            self.unseen_error = unseen
 
     def _drain(self, group: Group) -> None:
         """Wait for what peers count on: collectives and sends. Their errors have been logged."""
-        for work in group.pending():
-            if work._entry.signature.spec["op"] != ops.RECV.name:
-                work._await(math.inf)
-
-    def log_failure(self, entry: CallRecord, error: BaseException) -> None:
-        self._unseen_error = self._unseen_error or error
-        if entry is not self._logged_early:
-            numbers = {"collective_seq_id": entry.read("collective_seq"), "p2p_seq_id": entry.read("p2p_seq")}
-            self.log.failure(entry.counters, entry.signature.spec, numbers | {"op_id": entry.read("op_id")}, error)
-
-    def _log_early(self, entry: CallRecord, error: DistError) -> None:
-        self.log_failure(entry, error)
-        self._logged_early = entry
-
-    def note_handed_over(self, error: BaseException, broken: bool) -> None:
-        if error is self._unseen_error:
-            self._unseen_error = None
-        self.watchdog.error_at = self.tracker.calls
-        self.watchdog.saw_broken_group |= broken
+        for call in group.pending():
+            if call.signature.spec.op != ops.RECV.name:
+                call.wait()
 
     def finish(self, by: str, drain: bool) -> None:
         """This rank will make no more calls. It goes on answering for itself until `close`."""
         if self.has_ended:
             return
-        for group in list(self.groups) if drain else ():
+        for group in self.groups.copy() if drain else ():
             self._drain(group)
         self.log.status()
         self.tracker.note(ending={"how": "finished", "by": by})
-        error = self._unseen_error
+        error = self.unseen_error
         words = f"warning: a call failed, and nobody waited for it: {type(error).__name__}: {error}"
         self.watchdog.leave((getattr(error, "_incident", None) or words, words) if error else None)
 
@@ -188,8 +154,6 @@ class Runtime:
     def disown(self) -> None:
         """In a forked child: send every call to the check that refuses it."""
         self.is_forked, self.watchdog.threaded = True, False
-        for group in self.groups:
-            group.shortcuts.clear()
 
     def release(self) -> None:
         self.tracker.note(leaving=True)
@@ -204,13 +168,16 @@ class Runtime:
                 self.progress.sweep()
             self.watchdog.closed.wait(min(0.05, 0.0002 + (time.monotonic() - began) / 20))
 
-    def _close(self, clean: bool) -> None:
+    def on_closed(self, clean: bool) -> None:
+        for close in self.closers:
+            close(clean)
         self.progress.stop()
-        for group in self.groups:
-            if any(work._is_collective for work in group.pending()) or self.tracker.failures:
+        groups, self.groups = self.groups, {}
+        for group in groups:
+            if any(call.queue for call in group.pending()) or self.tracker.failures:
                 keep_for_ever(group)
             else:
-                group.setting.team.close()
+                group.team.close()
         if not self.tracker.failures:
             self._parent.Free()
         # This is collective, so it needs every rank to be in good order.
@@ -218,7 +185,6 @@ class Runtime:
             self._ucc.close()
         else:
             keep_for_ever(self._ucc)
-        self.groups.clear()
         close_record(self.tracker, self.settings, clean)
 
 

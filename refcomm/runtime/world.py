@@ -43,7 +43,7 @@ class ProcessGroup:
 
     @property
     def group_desc(self) -> str:
-        return str(self._group.counters.entry["desc"])
+        return self._group.counters.desc
 
     def __repr__(self) -> str:
         return f"<refcomm.ProcessGroup: {self._group.counters.about}>"
@@ -97,7 +97,7 @@ def member(group: GroupLike) -> Group | None:
     if group is None:
         return runtime.world
     if isinstance(group, ProcessGroup):
-        if group._group.counters.closed or group._group.runtime is not runtime:
+        if group._group.counters.closed or group._group.context is not runtime:
             raise ValueError(
                 f"group: expected a live group, got {group._group.counters.about}, which has been destroyed"
             )

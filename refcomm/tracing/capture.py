@@ -20,9 +20,9 @@ from typing import Any
 import numpy as np
 
 from refcomm.api.dispatch import tracers
+from refcomm.buffers.footprints import is_torch
 from refcomm.commtensor import arrays
-from refcomm.commtensor.apply import is_traced
-from refcomm.commtensor.claims import Handle
+from refcomm.commtensor.claims import Handle, is_traced
 from refcomm.commtensor.operations import functions
 from refcomm.commtensor.places import is_library, package
 from refcomm.commtensor.tensor import wrap
@@ -159,7 +159,7 @@ class _Lender:
                 continue
             self._todo.append(value)
             substitute = self.substitute(value)
-            if substitute is not value or isinstance(value, Handle) or arrays.is_torch(value):
+            if substitute is not value or isinstance(value, Handle) or is_torch(value):
                 container[key] = substitute
                 self._loans.append((container, key, value, substitute))
 
@@ -168,7 +168,7 @@ class _Lender:
             items = tuple(map(self.substitute, value))
             same = all(new is old for new, old in zip(items, value, strict=True))
             return value if same else getattr(value, "_make", tuple)(items)
-        if isinstance(value, (Handle, np.generic)) or not arrays.is_array(value) or arrays.is_torch(value):
+        if isinstance(value, (Handle, np.generic)) or not arrays.is_array(value) or is_torch(value):
             return self._stand_ins.of(value)
         if id(value) not in self._wrappers:
             self._wrappers[id(value)] = wrap(value)

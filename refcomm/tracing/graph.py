@@ -91,7 +91,7 @@ class Graph:
             node.spent.append(slot)
 
     def __call__(self, *args: Any) -> Any:
-        if dispatch.needed():
+        if dispatch.is_tracing():
             raise RuntimeError("trace: a graph cannot be replayed while tracing; call the function that it came from")
         values = self._bind(args)
         with keeping_grad_mode():

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from refcomm.api.dispatch import allow_shortcuts, tracers
+from refcomm.api.dispatch import tracers
 from refcomm.tracing.capture import capturing
 from refcomm.tracing.graph import Graph
 from refcomm.tracing.tracer import Tracer
@@ -28,7 +28,6 @@ def trace(fn: Callable[..., Any], *args: Any) -> Graph:
         raise RuntimeError("trace: another trace is under way in this process, and there can be only one at a time")
     tracer = Tracer()
     try:
-        allow_shortcuts(False)
         with capturing(tracer, fn, tracer.begin(args)) as wrapped:
             tracers[threading.get_ident()] = tracer
             try:
@@ -39,5 +38,4 @@ def trace(fn: Callable[..., Any], *args: Any) -> Graph:
     finally:
         tracers.clear()
         tracer.close()
-        allow_shortcuts(True)
         _one_at_a_time.release()

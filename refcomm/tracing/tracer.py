@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from refcomm import ops
-from refcomm.api.dispatch import Call, tracers
+from refcomm.api.dispatch import Part, tracers
+from refcomm.buffers.footprints import Footprint, footprint, is_torch
 from refcomm.commtensor import arrays, claims, eager
-from refcomm.commtensor.arrays import Footprint, footprint
 from refcomm.commtensor.claims import Handle
 from refcomm.commtensor.operations import Effect, Operation
 from refcomm.commtensor.places import user_line
@@ -36,6 +36,8 @@ _LAYOUT_QUESTIONS = ("flags", "strides", "stride", "is_contiguous")
 class Tracer:
     def __init__(self) -> None:
         self.recording = True
+        # The thread on which it is making a call that it records.
+        self.communicating = 0
         # The arrays that are known to be older than the trace, by id.
         self.older: dict[int, Any] = {}
         self._knows_all_tensors = False
@@ -96,8 +98,8 @@ class Tracer:
                 self._land(flight)
             self._add("output", lambda *_: [], (self._slots(result),), {}, [])
             for work in self._works:
-                if work._error is None:
-                    claims.wait(work)
+                if work._call.error is None:
+                    claims.wait(work._call)
             # An array that the function left alone may be one that it closes over, and may change between replays.
             for array, cell in self._plain:
                 if arrays.same_values(array, cell[0]):
@@ -122,7 +124,7 @@ class Tracer:
         """The function has wrapped a plain array. Unless that is older than the trace, a replay makes it anew."""
         array = handle._array
         with self.paused():
-            if id(array) in self._known or id(array) in self.older or arrays.is_torch(array):
+            if id(array) in self._known or id(array) in self.older or is_torch(array):
                 self._lifted(handle)
             else:
                 self._refuse_alias(array)
@@ -177,33 +179,36 @@ class Tracer:
             self._add(op.name, replay, slot_args, slot_kwargs, slots)
             # An operand that comes back does so as it was passed. PyTorch shows the uses of its plain tensors.
             passed = {id(handle): leaf for handle, leaf in zip(lifted, given, strict=True)}
-            fresh = (passed.get(id(one), one._array if arrays.is_torch(one._array) else one) for one in made)
+            fresh = (passed.get(id(one), one._array if is_torch(one._array) else one) for one in made)
             return mapped(lambda leaf: next(fresh) if _is_data(leaf) else leaf, result)
 
-    def communicate(self, call: Call) -> Any:
+    def communicate(self, name: str, parts: list[Part], make: Callable[..., Any]) -> Any:
+        """Each part has a Work of its own."""
         with self.paused():
-            _refuse_any_source(call)
+            _refuse_any_source(parts)
             memo: dict[int, Any] = {}
 
             def lift(leaf: Any) -> Any:
                 return memo[id(leaf)] if id(leaf) in memo else memo.setdefault(id(leaf), self._lifted(leaf))
 
-            kinds, function = [op for op, _ in call.parts], call.function
-            arguments, parts = mapped(lift, (call.arguments, [given for _, given in call.parts]))
-
-            def rebuilt(arguments: dict[str, Any], parts: list[dict[str, Any]]) -> Call:
-                return Call(name, function, arguments, list(zip(kinds, parts, strict=True)))
-
-            name = call.name
-            sides = eager.operands(rebuilt(arguments, parts))
-            read, written = (
-                [leaf for side in sides for leaf in side[index] if leaf is not None] for index in (0, 1)
-            )  # fmt: skip
+            arguments = mapped(lift, [given for _, given in parts])
+            sides = [
+                [
+                    [leaf for leaf in leaves(given.get(side)) if side and leaf is not None]
+                    for side in (op.reads, op.writes)
+                ]
+                for (op, _), given in zip(parts, arguments, strict=True)
+            ]
+            read, written = ([leaf for side in sides for leaf in side[index]] for index in (0, 1))
             for leaf in (*read, *written):
                 if not isinstance(leaf, Handle):
                     raise TypeError(f"trace: {name}: expected NumPy, PyTorch or CuPy arrays, got {type(leaf).__name__}")
-            self._admit_writes(call.parts[0][0].name if len(parts) == 1 else name[:-1], written)
-            result = eager.communicate(rebuilt(arguments, parts))
+            self._admit_writes(parts[0][0].name if len(parts) == 1 else name[:-1], written)
+            self.communicating = get_ident()
+            try:
+                result = make(*arguments)
+            finally:
+                self.communicating = 0
             for handle in read:
                 self._await(handle, False)
             for handle in written:
@@ -211,17 +216,17 @@ class Tracer:
                 handle._value.memory.traced = True
 
             # The parts of a batch are its one argument; any other call is its own only part.
-            batched = call.arguments is not call.parts[0][1]
+            is_batch = name != parts[0][0].node
 
             def replay(_: object, given: dict[str, Any]) -> list[Any]:
-                started = eager.communicate(rebuilt(given, next(iter(given.values())) if batched else [given]))
-                return list(eager.works(started)) or [None]
+                return list(_works(make(*given["ops"]) if is_batch else make(given))) or [None]
 
             slots = [Slot() for _ in parts]
-            self._add(name, replay, (), self._slots(arguments), slots, communicates=True)
-            self._works.update(zip(eager.works(result), slots, strict=False))
+            given = {"ops": arguments} if is_batch else arguments[0]
+            self._add(name, replay, (), self._slots(given), slots, communicates=True)
+            self._works.update(zip(_works(result), slots, strict=False))
             for slot, side in zip(slots, sides, strict=True):
-                self._launch(slot, *([leaf for leaf in half if leaf is not None] for half in side))
+                self._launch(slot, *side)
             return result
 
     def _launch(self, work: Slot, read: list[Handle], written: list[Handle]) -> None:
@@ -257,7 +262,7 @@ class Tracer:
             return leaf
         if id(leaf) in self._known:
             return self._known[id(leaf)]
-        if arrays.is_torch(leaf):
+        if is_torch(leaf):
             return self._lifted(wrap(leaf))
         self._refuse_alias(leaf)
         handle, cell = wrap(leaf), [arrays.clone(leaf)]
@@ -280,7 +285,7 @@ class Tracer:
 
     def _result(self, handle: Handle, operands: list[Handle], traced: bool) -> Slot:
         twin = self._known.get(id(handle._array))
-        if handle._value is None and twin is not None and arrays.is_torch(handle._array):
+        if handle._value is None and twin is not None and is_torch(handle._array):
             handle._value = twin._value
         if handle._value is not None:
             # An operand that was written, or a plain tensor that came back as it was.
@@ -288,7 +293,7 @@ class Tracer:
             return slot
         source = next((one for one in operands if arrays.is_view(handle._array, one._array)), None)
         memory = source._value.memory if source is not None else Provenance(traced)
-        return self._name(handle, memory, by_identity=arrays.is_torch(handle._array))
+        return self._name(handle, memory, by_identity=is_torch(handle._array))
 
     def _slots(self, tree: Any) -> Any:
         def slot(leaf: Any) -> Any:
@@ -319,7 +324,7 @@ class Tracer:
             )
 
     def _refuse_unseen(self, array: Any) -> None:
-        if self._knows_all_tensors and arrays.is_torch(array) and id(array) not in self.older:
+        if self._knows_all_tensors and is_torch(array) and id(array) not in self.older:
             raise RuntimeError(
                 f"trace: a tensor used at {user_line()}, {arrays.form(array)}, was made by code that reports no "
                 "operations, such as TorchScript, an extension, an autograd.Function, nn.Parameter() or "
@@ -339,7 +344,7 @@ class Tracer:
                 raise RuntimeError(f"trace: {op.name} at {line} hands out memory whose uses cannot be recorded")
             result = result.view()
             result.flags.writeable = False
-        self.older |= {id(leaf): leaf for leaf in leaves(result) if arrays.is_torch(leaf)}
+        self.older |= {id(leaf): leaf for leaf in leaves(result) if is_torch(leaf)}
         for handle in operands:
             seen = arrays.clone(handle._array)
             self._guard(handle, lambda array, seen=seen: arrays.same_values(array, seen), "values", True)
@@ -354,7 +359,7 @@ class Tracer:
 
     def _check_layout(self, handle: Handle) -> None:
         def strides(array: Any) -> tuple[int, ...]:
-            return tuple(array.stride() if arrays.is_torch(array) else array.strides)
+            return tuple(array.stride() if is_torch(array) else array.strides)
 
         seen = strides(handle._array)
         self._guard(handle, lambda array: strides(array) == seen, f"strides {seen}", False)
@@ -382,7 +387,7 @@ def _is_data(leaf: Any) -> bool:
 def _told_apart(result: Any, operands: list[Handle]) -> Any:
     """`contiguous()` may return its operand now and a copy in a replay, and plain tensors are known by identity."""
     array = result._array if isinstance(result, Handle) else result
-    if arrays.is_torch(array) and any(array is handle._array for handle in operands):
+    if is_torch(array) and any(array is handle._array for handle in operands):
         return result._wrap(array[...]) if isinstance(result, Handle) else array[...]
     return result
 
@@ -394,12 +399,16 @@ def _arrays_in(result: Any) -> list[Handle]:
 def _wait(args: tuple[Any, ...], _: object) -> list[Any]:
     work, *results = args[0]
     if work is not None:
-        claims.wait(work)
+        claims.wait(work._call)
     return list(results)
 
 
-def _refuse_any_source(call: Call) -> None:
-    for op, given in call.parts:
+def _works(result: Any) -> list[Work]:
+    return [work for work in (result if isinstance(result, list) else [result]) if isinstance(work, Work)]
+
+
+def _refuse_any_source(parts: list[Part]) -> None:
+    for op, given in parts:
         if op is ops.RECV and all(given.get(name) is None for name in ("src", "group_src", "group_peer")):
             group = member(given["group"])
             if group is not None and group.size > 2:

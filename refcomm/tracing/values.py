@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from refcomm.commtensor.arrays import footprint
+from refcomm.buffers.footprints import footprint
 from refcomm.commtensor.claims import Handle
 from refcomm.tracing.graph import Slot
-
-if TYPE_CHECKING:
-    from refcomm.tracing.tracer import Tracer
 
 
 @dataclass(eq=False)
@@ -25,7 +21,7 @@ class Provenance:
 
 @dataclass(eq=False)
 class Value:
-    tracer: Tracer
+    tracer: object
     slot: Slot
     memory: Provenance
     form_is_checked: bool = False

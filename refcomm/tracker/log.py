@@ -14,6 +14,7 @@ from pathlib import Path
 from refcomm.analysis.wording import printable
 from refcomm.records import layout
 from refcomm.records.flight_recorder import group_status
+from refcomm.records.spec import Spec
 from refcomm.tracker.counters import GroupCounters
 from refcomm.tracker.tracker import Tracker
 
@@ -70,16 +71,14 @@ class Log:
         self._last_status: dict[str, dict[str, int]] = {}
         self._complained: set[object] = set()
 
-    def failure(
-        self, counters: GroupCounters, spec: dict[str, object], numbers: dict[str, int], error: BaseException
-    ) -> None:
+    def failure(self, counters: GroupCounters, spec: Spec, numbers: dict[str, int], error: BaseException) -> None:
         strings = {
             "event": "failure",
             # The key that consumers of PyTorch's logs query, whatever the backend.
             "work_nccl_exception": str(error),
             "exception_type": type(error).__name__,
-            "backend": str(spec["backend"]),
-            "op": str(spec["op"]),
+            "backend": str(spec.backend),
+            "op": spec.op,
         }
         self._emit(logging.ERROR, str(error), counters, strings, numbers)
 
@@ -104,7 +103,7 @@ class Log:
         self, level: int, text: str, counters: GroupCounters, strings: dict[str, str], integers: dict[str, int]
     ) -> None:
         rank = self._tracker.rank
-        strings = {**strings, "pg_name": counters.name, "pg_desc": counters.entry["desc"]}
+        strings = {**strings, "pg_name": counters.name, "pg_desc": counters.desc}
         integers = {
             **integers,
             "pg_id": counters.pg_id,

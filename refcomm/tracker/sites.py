@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from itertools import islice
+from sys import _getframe
 from threading import get_ident
 from types import CodeType, FrameType
 
@@ -13,25 +14,28 @@ from refcomm.config import PACKAGE_FOLDER
 from refcomm.records import layout
 from refcomm.records.model import Json, place
 
-# It calls refcomm as a program does.
-_BENCH = f"{PACKAGE_FOLDER}tools/bench/"
 _MAX_SITES = 8192
 _MAX_FRAMES = 32
 # The files and folders of a framework that calls refcomm on the user's behalf.
 _frameworks: tuple[str, ...] = ()
+# The files of refcomm's that call it as a program does.
+_programs: set[str] = set()
 
 
 class Site:
     """One line, as reached by one thread. `position` is where its text last went in the record."""
 
-    __slots__ = ("frame", "place", "position", "text")
+    __slots__ = ("code", "frame", "place", "position", "text", "thread")
 
-    def __init__(self, frame: Json) -> None:
+    def __init__(self, frame: FrameType) -> None:
         thread = threading.current_thread()
-        self.frame = frame
-        self.place = place(frame).encode(errors="replace")[-120:]
+        # Keeps the code's id, which caches use since hashing the code itself is slow, from being given to another.
+        self.code = frame.f_code
+        self.frame = describe(frame)
+        self.thread = get_ident()
+        self.place = place(self.frame).encode(errors="replace")[-120:]
         about = {"thread_id": thread.ident, "thread_name": thread.name[:100]}
-        self.text = layout.encode(frame | about | ({"daemon": True} if thread.daemon else {}))
+        self.text = layout.encode(self.frame | about | ({"daemon": True} if thread.daemon else {}))
         self.position = -1
 
 
@@ -39,37 +43,38 @@ class Sites:
     """A cache, so that finding the caller costs one lookup."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[int, int, int], Site | None] = {}
-        # Keeps the ids in the keys from being reused. Hashing a code object itself is slow.
-        self._code: list[CodeType] = []
+        # A frame that is not the user's leaves only its code, for the same reason that a site keeps it.
+        self._known: dict[tuple[int, int, int], Site | CodeType] = {}
 
-    def find(self, frame: FrameType) -> Site:
-        """The first frame outside refcomm and the frameworks, from `frame` outwards."""
+    def find(self, depth: int = 0) -> Site:
+        """The innermost frame outside refcomm and the frameworks. The first `depth` are known to be refcomm's."""
+        try:
+            frame = _getframe(depth + 1)
+        except ValueError:
+            frame = _getframe()
         while True:
             key = (id(frame.f_code), frame.f_lasti, get_ident())
             try:
                 site = self._known[key]
             except KeyError:
-                site = self._learn(key, frame)
-            if site is not None:
+                if len(self._known) >= _MAX_SITES:
+                    self._known.clear()
+                site = self._known[key] = Site(frame) if _is_users(frame) else frame.f_code
+            if type(site) is Site:
                 return site
             if frame.f_back is None:
-                return Site(describe(_starter_of_backward() or frame))
+                return Site(_starter_of_backward() or frame)
             frame = frame.f_back
-
-    def _learn(self, key: tuple[int, int, int], frame: FrameType) -> Site | None:
-        if len(self._known) >= _MAX_SITES:
-            self._known.clear()
-            self._code.clear()
-        self._code.append(frame.f_code)
-        self._known[key] = site = Site(describe(frame)) if _is_users(frame) else None
-        return site
 
 
 def look_through(*paths: str) -> None:
     """From now on, a call made from these files or folders belongs to the line that called them."""
     global _frameworks
     _frameworks += paths
+
+
+def count_as_program(filename: str) -> None:
+    _programs.add(filename)
 
 
 def _is_users(frame: FrameType) -> bool:
@@ -84,7 +89,7 @@ def _starter_of_backward() -> FrameType | None:
 
 
 def is_own(filename: str) -> bool:
-    return filename.startswith(PACKAGE_FOLDER) and not filename.startswith(_BENCH)
+    return filename.startswith(PACKAGE_FOLDER) and filename not in _programs
 
 
 def describe(frame: FrameType) -> Json:

@@ -28,7 +28,7 @@ def mpi_is_cuda_aware() -> bool | None:
 
 def aware_mpi_takes(pattern: str, blocking: bool) -> bool:
     """Open MPI's nonblocking collectives are not CUDA-aware, or only in some builds."""
-    return blocking or pattern == "exchange" or MPI.get_vendor()[0] != "Open MPI"
+    return blocking or pattern == "message" or MPI.get_vendor()[0] != "Open MPI"
 
 
 def ucc_is_cuda_aware(library: ctypes.CDLL) -> bool:

@@ -1,4 +1,4 @@
-"""The watchdogs' private post: JSON messages on a communicator of their own. Nothing here ever blocks."""
+"""The watchdogs' private channel: JSON messages on a communicator of their own. Nothing here ever blocks."""
 
 from __future__ import annotations
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from refcomm.transports.base import Request, Steps
-from refcomm.transports.mpi import all_gather_unevenly
+from refcomm.transports.base import Arguments, Request, Steps
+from refcomm.transports.mpi import MpiTransport
 
 
 def duplicate(comm: MPI.Intracomm) -> Generator[Request, None, MPI.Intracomm]:
@@ -48,5 +48,7 @@ def share(comm: MPI.Intracomm, document: object) -> Generator[Request, None, lis
     own_size, sizes = np.array([len(own)]), np.empty(comm.Get_size(), np.int64)
     yield comm.Iallgather(own_size, sizes)
     everyone = np.empty(sizes.sum(), np.uint8)
-    yield all_gather_unevenly(comm, own, everyone, sizes.tolist())
+    yield from MpiTransport(comm).bind(Arguments("all_gather", own.dtype, recv_counts=sizes.tolist()))(
+        own, everyone, False
+    )
     return [json.loads(part.tobytes()) for part in np.split(everyone, np.cumsum(sizes)[:-1])]

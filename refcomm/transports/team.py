@@ -9,39 +9,40 @@ import numpy as np
 from mpi4py import MPI
 
 from refcomm.errors import DistBackendError
-from refcomm.transports import checks
-from refcomm.transports.base import Backend, Request
+from refcomm.transports import shared_memory
+from refcomm.transports.base import Check, Request, Transport, TransportError
 from refcomm.transports.communicators import duplicate, share
-from refcomm.transports.mpi import MpiBackend
-from refcomm.transports.ucc.backend import UccBackend
+from refcomm.transports.mpi import MpiCheck, MpiTransport
+from refcomm.transports.shared_memory import SharedMemory
 from refcomm.transports.ucc.context import Ucc
+from refcomm.transports.ucc.transport import UccTransport
 
 
 class Team:
-    """`control` carries the check and the envelopes of messages; the MPI backend's communicator carries data."""
+    """`control` carries the check and the headers of messages; the MPI transport's communicator carries data."""
 
-    def __init__(self, control: MPI.Intracomm, data: MPI.Intracomm, ballot: checks.Ballot) -> None:
+    # For those that cannot import MPI before it has started.
+    ERRORS = (MPI.Exception, TransportError)
+    ANY_SOURCE, BYTE = MPI.ANY_SOURCE, MPI.BYTE
+
+    def __init__(self, control: MPI.Intracomm, data: MPI.Intracomm, shared: SharedMemory | None) -> None:
         self.control = control
-        self.mpi = MpiBackend(data)
-        self.ballot = ballot
+        self.rank, self.size = control.Get_rank(), control.Get_size()
+        self.mpi = MpiTransport(data)
+        self.shared = shared
+        self.check: Check = shared or MpiCheck(control)
         self.max_tag: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
-        self.backends: dict[str, Backend] = {"cpu": self.mpi, "cuda": self.mpi}
+        self.transports: dict[str, Transport] = {"cpu": self.mpi, "cuda": self.mpi}
         # The same UCC team for device pointers, if it takes them on every rank.
-        self.ucc_on_gpu: Backend | None = None
+        self.ucc_on_gpu: Transport | None = None
 
     def share(self, document: object) -> Generator[Request, None, list[Any]]:
         """Every rank's JSON document, in rank order."""
         return share(self.control, document)
 
-    def post_envelope(self, envelope: bytes, peer: int, tag: int) -> Request:
-        return self.control.Isend((envelope, MPI.BYTE), peer, tag)
-
-    def await_envelope(self, room: bytearray, peer: int | None, tag: int) -> MPI.Request:
-        return self.control.Irecv((room, MPI.BYTE), MPI.ANY_SOURCE if peer is None else peer, tag)
-
     def close(self) -> None:
-        for backend in dict.fromkeys([*self.backends.values(), self.mpi]):
-            backend.close()
+        for transport in dict.fromkeys([*self.transports.values(), self.mpi]):
+            transport.close()
         self.control.Free()
 
 
@@ -50,34 +51,33 @@ def create_team(
 ) -> Generator[Request, None, Team]:
     """Build a group's team around a communicator that it takes over."""
     data = yield from duplicate(control)
-    ballot = (yield from _shared_ballot(control)) if one_host else None
-    team = Team(control, data, ballot or checks.MessageBallot(control))
+    team = Team(control, data, (yield from _share_memory(control)) if one_host else None)
     if "ucc" in backends.values():
         try:
-            backend = UccBackend((yield from ucc.new_team(control, ranks)))
+            transport = UccTransport((yield from ucc.new_team(control, ranks)))
         except DistBackendError:
             team.close()
             raise
-        if backend.team.context.knows_gpu:
-            team.ucc_on_gpu = UccBackend(backend.team, "cuda")
-        team.backends |= {device: backend for device, name in backends.items() if name == "ucc"}
+        if transport.team.context.knows_gpu:
+            team.ucc_on_gpu = UccTransport(transport.team, "cuda")
+        team.transports |= {device: transport for device, name in backends.items() if name == "ucc"}
     return team
 
 
-def _shared_ballot(comm: MPI.Intracomm) -> Generator[Request, None, checks.Ballot | None]:
+def _share_memory(comm: MPI.Intracomm) -> Generator[Request, None, SharedMemory | None]:
     size, rank = comm.Get_size(), comm.Get_rank()
-    if size > checks.MAX_SHARED_RANKS:
+    if size > shared_memory.MAX_SHARED_RANKS:
         return None
-    name = checks.new_shared_name()
-    created = rank == 0 and checks.create_shared(name, size)
+    name = shared_memory.new_shared_name()
+    created = rank == 0 and shared_memory.create_shared(name, size)
     try:
         proposal = bytearray(name.encode())
         yield comm.Ibcast(proposal, 0)
-        ballot = checks.open_shared(proposal.decode(), size, rank)
+        memory = shared_memory.open_shared(proposal.decode(), size, rank)
         # Containers on one host may each have a /dev/shm of their own.
-        usable = np.array([ballot is not None], np.int32)
+        usable = np.array([memory is not None], np.int32)
         yield comm.Iallreduce(MPI.IN_PLACE, usable, MPI.MIN)
     finally:
         if created:
-            checks.remove_shared(name)
-    return ballot if usable[0] else None
+            shared_memory.remove_shared(name)
+    return memory if usable[0] else None

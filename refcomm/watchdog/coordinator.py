@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING
 
 from refcomm.analysis import wording
 from refcomm.analysis.diagnosis import holds_up_the_program, snapshot_text
@@ -19,12 +18,11 @@ from refcomm.tracker.failure import Failure, report
 from refcomm.tracker.log import say
 from refcomm.tracker.tracker import Tracker
 from refcomm.watchdog import verdicts
+from refcomm.watchdog.channel import Channel
 from refcomm.watchdog.election import candidates
 from refcomm.watchdog.endings import pending_end, strands_a_thread
+from refcomm.watchdog.guard import Guard
 from refcomm.watchdog.snapshot import Gatherer, Snapshot
-
-if TYPE_CHECKING:
-    from refcomm.watchdog.channel import Channel
 
 # A rank is not called unresponsive before it has been mute for this long.
 _SILENCE = 1.2
@@ -45,10 +43,12 @@ class _Stall:
 class Coordinator:
     """Times are seconds since the run's start."""
 
-    def __init__(self, channel: Channel, tracker: Tracker, settings: Settings) -> None:
+    def __init__(self, channel: Channel, tracker: Tracker, settings: Settings, raises: bool, guard: Guard) -> None:
         self._channel = channel
         self._tracker = tracker
         self._settings = settings
+        self._raises = raises
+        self._guard = guard
         self._world_size: int = tracker.identity["world_size"]
         self.gatherer = Gatherer(channel, self._world_size, tracker.folder)
         self._due = math.inf
@@ -84,24 +84,32 @@ class Coordinator:
             if not self._stalls:
                 self._channel.send(first, {"kind": "look"})
             return
+        # Ranks that have only just fallen silent may be slow to answer, so give them time first.
+        settled = all(seconds >= _SILENCE for seconds in snapshot.silence.values())
+        if not settled:
+            self.look(now)
+        self._print_last_words(snapshot)
+        failed = False
+        with self._guard:
+            failed = self._diagnose(snapshot, settled, now)
+        if settled and not failed:
+            self._consider_ending(snapshot, now)
+
+    def _diagnose(self, snapshot: Snapshot, settled: bool, now: float) -> bool:
+        """Whether a group has failed."""
         graph = verdicts.live_graph(snapshot.run, self._settings.warn_after)
         under_way = [wait.call for wait in graph.waits if wait.met and wait.call.kind == layout.COLLECTIVE]
         asked, self.gatherer.wanted = (
             self.gatherer.wanted,
             [(call.group, call.collective_seq) for call in under_way[:16]],
         )
-        if self._settings.intercepted and not set(asked).issuperset(self.gatherer.wanted):
+        if not self._raises and not set(asked).issuperset(self.gatherer.wanted):
             self.look(now)
-        # Ranks that have only just fallen silent may be slow to answer, so give them time first.
-        settled = all(seconds >= _SILENCE for seconds in snapshot.silence.values())
-        if not settled:
-            self.look(now)
-        self._print_last_words(snapshot)
         failed = self._pass_verdicts(snapshot, graph, settled, now)
         if settled and not failed:
             self._warn(graph, now)
             self._print_state(snapshot, graph)
-            self._consider_ending(snapshot, now)
+        return failed
 
     def finish(self, now: float, clean: bool) -> None:
         """Every rank has finished, so whatever was stalled is no longer."""
@@ -127,7 +135,7 @@ class Coordinator:
         broken = {name for record in run.records.values() for name in record.state.get("broken", ())}
         waits = [wait for wait in graph.waits if wait.group.name not in broken]
         proven = [wait for wait in verdicts.confirmed(graph, self._hopeless) if wait.group.name not in broken]
-        stranded = [wait for wait in waits if self._settings.intercepted and strands_a_thread(wait)]
+        stranded = [wait for wait in waits if not self._raises and strands_a_thread(wait)]
         proven += [wait for wait in stranded if wait not in proven and verdicts.call_keys(wait) & self._hopeless]
         # A monitored barrier has a second to fail in, and needs only to know who has not arrived.
         expired = [wait for wait in waits if verdicts.has_expired(run, wait) and (settled or verdicts.is_barrier(wait))]
@@ -142,7 +150,7 @@ class Coordinator:
             self.announce(failure)
             for rank in {*members[failure.group], *unfold(failure.culprits)}:
                 self._channel.send(rank, {"kind": "fail", "failure": asdict(failure)})
-        if failures and self._settings.intercepted:
+        if failures and not self._raises:
             for failure in failures:
                 self._tracker.break_group(failure)
             self._end_job("the program's own MPI calls cannot be given this error", snapshot)
@@ -150,7 +158,7 @@ class Coordinator:
 
     def _announce_earlier_mismatch(self, run: Run, known: set[str]) -> None:
         """An mpi4py program goes on past a mismatch, which may be the cause of what now ends it."""
-        records = run.records.values() if self._settings.intercepted else ()
+        records = run.records.values() if not self._raises else ()
         ended = {
             (call.group, call.collective_seq): record.groups[call.group]
             for record in records
@@ -230,7 +238,7 @@ class Coordinator:
         self.say_once(f"state {max(asked)}", f"state on SIGUSR1:{body}")
 
     def _consider_ending(self, snapshot: Snapshot, now: float) -> None:
-        pending = pending_end(snapshot, self._settings.timeout, patient=self._settings.intercepted)
+        pending = pending_end(snapshot, self._settings.timeout, patient=not self._raises)
         if pending is None:
             self._ending = None
             return
@@ -239,7 +247,8 @@ class Coordinator:
         since = self._ending[1] if self._ending else now
         self._ending = (reason, since)
         if now - since >= grace:
-            self._announce_earlier_mismatch(snapshot.run, set())
+            with self._guard:
+                self._announce_earlier_mismatch(snapshot.run, set())
             self._end_job(reason, snapshot)
             return
         if now - since >= self._settings.warn_after:

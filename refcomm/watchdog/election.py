@@ -8,10 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from refcomm.watchdog.channel import Channel, Receipt
+from refcomm.watchdog.channel import Channel, Receipt
 
 _PATIENCE = 0.2
 

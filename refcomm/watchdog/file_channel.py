@@ -1,4 +1,4 @@
-"""The watchdogs' post as files in the run's folder, for a program in which no second thread may call MPI."""
+"""The watchdogs' channel as files in the run's folder, for a program in which no second thread may call MPI."""
 
 from __future__ import annotations
 
@@ -80,4 +80,4 @@ class FileChannel:
         os._exit(status)
 
     def _box(self, rank: int) -> Path:
-        return self._folder / f"post-{rank}"
+        return self._folder / f"channel-{rank}"

@@ -5,14 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from refcomm.ranks import fold
 from refcomm.records.model import SILENT, Json, Record, Run
+from refcomm.watchdog.channel import Channel
 from refcomm.watchdog.neighbours import read_mute
-
-if TYPE_CHECKING:
-    from refcomm.watchdog.channel import Channel
 
 _PATIENCE = 0.3
 _PATIENCE_FOR_EACH_RANK = 0.001

@@ -35,6 +35,11 @@ def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
     return thread
 
 
+def is_own_thread(thread: int) -> bool:
+    """A finalizer or a callback of the user's can run on one, and then wait there."""
+    return thread in _own
+
+
 def user_frames() -> dict[int, FrameType]:
     return {thread: frame for thread, frame in sys._current_frames().items() if thread not in _own}
 

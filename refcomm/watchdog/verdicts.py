@@ -65,7 +65,7 @@ def confirmed(graph: WaitGraph, earlier: set[CallKey]) -> list[Wait]:
 
 
 def may_fail_early(graph: WaitGraph, wait: Wait) -> bool:
-    if wait not in graph.hopeless or any(call.spec.get("wait_all_ranks") for call in wait.calls.values()):
+    if wait not in graph.hopeless or any(call.spec.wait_all_ranks for call in wait.calls.values()):
         return False
     if is_intercepted(graph.run) and not wait.mismatch:
         return any(_is_pinned(graph, rank, call) for rank, call in wait.calls.items())
@@ -116,7 +116,7 @@ def _failure(graph: WaitGraph, causes: list[Wait], proven: bool, in_group: list[
         error = "MonitoredBarrierError" if timed_out else error
         seq, missing = barrier.call.collective_seq, _missing(graph, barrier, timed_out)
         who = f"{name_ranks(missing)} did not arrive" if missing else "it did not complete"
-        limit = barrier.call.spec.get("timeout", barrier.group.timeout)
+        limit = barrier.call.spec.timeout or barrier.group.timeout
         when = f" within {wording.duration(limit)}" if timed_out else ""
         line = f"monitored_barrier #{seq} on {barrier.about} failed: {who}{when}; missing ranks: [{_listed(missing)}]."
         culprits = culprits or missing
@@ -146,7 +146,7 @@ def _missing(graph: WaitGraph, barrier: Wait, timed_out: bool) -> list[int]:
         for rank in group.ranks
         if rank in run.records and (call := run.records[rank].find_collective(group.name, seq))
     }
-    deadline = min(call.created + 1e9 * call.spec.get("timeout", group.timeout) for call in arrivals.values())
+    deadline = min(call.created + 1e9 * (call.spec.timeout or group.timeout) for call in arrivals.values())
     strangers = [rank for rank, call in arrivals.items() if call.op != MONITORED_BARRIER.name]
     missing = {*absent, *strangers, *(rank for rank, call in arrivals.items() if call.created > deadline)}
     # An arrival at the very deadline can be too late for a peer to see it in time.

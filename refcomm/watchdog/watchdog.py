@@ -7,9 +7,9 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from refcomm.analysis.finding import Finding
 from refcomm.analysis.stalls import STALL_AGE
@@ -18,23 +18,23 @@ from refcomm.ops import MONITORED_BARRIER
 from refcomm.ranks import unfold
 from refcomm.records import layout
 from refcomm.records.control_folder import ASK, ControlFolder
-from refcomm.records.model import Json, Record
+from refcomm.records.model import Json, Record, place
+from refcomm.tracker.entries import CallRecord
 from refcomm.tracker.failure import Failure, local_failure
 from refcomm.tracker.log import Log, say
 from refcomm.tracker.sites import main_stack
-from refcomm.tracker.tracker import CallRecord, Tracker
+from refcomm.tracker.tracker import Tracker
 from refcomm.transports.base import Request, Steps
-from refcomm.watchdog import verdicts
+from refcomm.watchdog import deadlines, verdicts
+from refcomm.watchdog.channel import Channel
 from refcomm.watchdog.coordinator import Coordinator
 from refcomm.watchdog.election import Election, candidates
-from refcomm.watchdog.endings import JUST_CAUGHT, WENT_ON
+from refcomm.watchdog.guard import Guard
 from refcomm.watchdog.neighbours import speak_for
+from refcomm.watchdog.policy import Policy
 from refcomm.watchdog.snapshot import snapshot_from
 from refcomm.watchdog.termination import abort_job
 from refcomm.watchdog.threads import count_user_threads, start_thread
-
-if TYPE_CHECKING:
-    from refcomm.watchdog.channel import Channel
 
 _IDLE_TICK, _BUSY_TICK = 0.05, 0.004
 _FLUSH_EVERY = 2.0
@@ -43,7 +43,6 @@ _VERDICT_PATIENCE, _BARRIER_PATIENCE = 4.0, 0.8
 _LAST_WORDS_PATIENCE = 3.0
 _SETTLING, _CATCH_UP_PATIENCE = 0.4, 1.0
 _STUCK_AFTER = 1.5
-_POLLING_LASTS = 2.0
 # So few ranks look for the supervisor's notes that a shared filesystem does not feel it.
 _NOTE_READERS = 8
 
@@ -51,17 +50,21 @@ _NOTE_READERS = 8
 class Watchdog:
     """Times are seconds since the run's start. Without THREAD_MULTIPLE, `tick` is called by whoever waits."""
 
-    def __init__(self, channel: Channel, tracker: Tracker, log: Log, settings: Settings, threaded: bool) -> None:
+    def __init__(
+        self, channel: Channel, tracker: Tracker, log: Log, settings: Settings, policy: Policy, threaded: bool
+    ) -> None:
         self._channel = channel
         self._tracker = tracker
         self._log = log
         self._settings = settings
+        self._policy = policy
+        self._guard = Guard(tracker.rank)
         self._epoch: int = tracker.identity["epoch"]
         self._is_remote = tracker.writer.is_remote()
         self._election = Election(channel, tracker.identity["world_size"])
-        self._coordinator = Coordinator(channel, tracker, settings)
+        self._coordinator = Coordinator(channel, tracker, settings, policy.raises, self._guard)
         self._ticking = threading.Lock()
-        self._outbox: deque[Failure] = deque()
+        self._outbox: deque[tuple[Failure, Sequence[int]]] = deque()
         self._situation: object = None
         self._expired: list[int] = []
         self._broken_at: dict[str, float] = {}
@@ -78,17 +81,6 @@ class Watchdog:
         self.threaded = threaded
         # The moment, on the monotonic clock, after which news from peers may be lying unread.
         self.fresh_until = 0
-        # User code that a call's completion will run, which can act as a thread can.
-        self.callbacks = 0
-        # The number of calls made when the program was last handed an error.
-        self.error_at = -1
-        self.saw_broken_group = False
-        # Set for a call that cannot be told of its failure, so that it is at least logged.
-        self.log_stuck: Callable[[CallRecord, Failure], None] = lambda entry, failure: None
-        self.on_closed: Callable[[bool], None] = lambda clean: None
-        self.on_tick: Callable[[float], None] = lambda now: None
-        # What counts as a thread beside the user's own, when the rank is asked whether it could still act.
-        self.other_ways_out: Callable[[], int] = lambda: 0
         self.closed = threading.Event()
 
     def start(self) -> None:
@@ -99,10 +91,10 @@ class Watchdog:
     def now(self) -> float:
         return (time.monotonic_ns() - self._epoch) / 1e9
 
-    def tell_peers(self, failure: Failure) -> None:
+    def tell_peers(self, failure: Failure, ranks: Sequence[int]) -> None:
         """Break a group for a reason that only this rank knows."""
         if self._tracker.break_group(failure):
-            self._outbox.append(failure)
+            self._outbox.append((failure, ranks))
 
     def ask_for_state(self) -> None:
         self._asked = self.now()
@@ -136,29 +128,22 @@ class Watchdog:
             self._ticking.release()
 
     def catch_up(self) -> None:
-        """Read the post now. A rank that was stopped or held the GIL may have been given up on meanwhile."""
+        """Read the channel now. A rank that was stopped or held the GIL may have been given up on meanwhile."""
         deadline = time.monotonic() + _CATCH_UP_PATIENCE
         while time.monotonic() < deadline:
-            with self._ticking:
-                if not self.closed.is_set():
-                    self._tick()
-                if self.closed.is_set() or time.monotonic_ns() < self.fresh_until:
-                    return
+            self.tick()
+            if self.closed.is_set() or time.monotonic_ns() < self.fresh_until:
+                return
             time.sleep(_BUSY_TICK)
 
     def _run(self) -> None:
         while not self.closed.is_set():
             if not self.threaded:
                 self._tracker.beat(time.monotonic_ns())
-                self._tracker.note(stack=main_stack(), handling=self._is_handling())
+                self._tracker.note(stack=main_stack(), handling=self._policy.handling())
                 time.sleep(4 * _IDLE_TICK)
                 continue
-            try:
-                self.tick()
-            except Exception as error:
-                say(f"warning: the watchdog of rank {self._tracker.rank} has stopped on {error!r}")
-                self.closed.set()
-                raise
+            self.tick()
             time.sleep(max(_BUSY_TICK, self._next_tick - self.now()))
 
     def _keep_status(self) -> None:
@@ -175,37 +160,51 @@ class Watchdog:
             if self._is_remote:
                 self._tracker.writer.flush()
             if self.now() >= next_status and self._left is None:
-                self._log.status()
+                with self._guard:
+                    self._log.status()
                 pause = min(2 * pause, 30.0)
                 next_status = self.now() + pause - 0.1
 
     def _tick(self) -> None:
+        """Each part is guarded by itself, so that deadlines hold whichever other part fails."""
         self._tracker.beat(time.monotonic_ns())
-        now = self.now()
-        self.on_tick(now)
+        now, guard = self.now(), self._guard
         # After a pause in which a call could have timed out, a verdict may still be with its sender.
         pause, self._last_tick = now - self._last_tick, now
         if pause > STALL_AGE and any(2 * pause > counters.timeout for counters in self._tracker.groups.copy().values()):
             self._unsettled_until = now + _SETTLING
-        self._look_at_self(now)
-        for sender, message in self._channel.collect():
-            self._read(sender, message, now)
-        # A long message takes several exchanges, and it may be the one that breaks a group.
-        if not self._channel.is_receiving and now >= self._unsettled_until:
-            self.fresh_until = time.monotonic_ns() + 300_000_000
-        while self._outbox:
-            failure = self._outbox.popleft()
-            for rank in self._tracker.groups[failure.group].ranks:
-                self._channel.send(rank, {"kind": "fail", "failure": asdict(failure)})
+        for part in (
+            self._policy.on_tick,
+            self._look_at_self,
+            self._exchange,
+            self._election.tick,
+            self._coordinator.tick,
+        ):
+            with guard:
+                part(now)
         if self._last_words and now - self._last_words[2] > _LAST_WORDS_PATIENCE:
             self._coordinator.say_once(*self._last_words[:2])
             self._last_words = None
-        self._election.tick(now)
-        self._coordinator.tick(now)
         busy = self._election.pending or self._coordinator.is_busy(now) or now < self._hurry_until
         self._next_tick = now + (_BUSY_TICK if busy else _IDLE_TICK)
         if self._released and self._last_words is None:
-            self._close_with_peers(now)
+            is_over = True
+            with guard:
+                is_over = self._close_with_peers(now)
+            if is_over:
+                self.closed.set()
+
+    def _exchange(self, now: float) -> None:
+        while self._outbox:
+            failure, ranks = self._outbox.popleft()
+            for rank in ranks:
+                self._channel.send(rank, {"kind": "fail", "failure": asdict(failure)})
+        for sender, message in self._channel.collect():
+            with self._guard:
+                self._read(sender, message, now)
+        # A long message takes several exchanges, and it may be the one that breaks a group.
+        if not self._channel.is_receiving and now >= self._unsettled_until:
+            self.fresh_until = time.monotonic_ns() + 300_000_000
 
     def _read(self, sender: int, message: Json, now: float) -> None:
         kind = message["kind"]
@@ -231,16 +230,10 @@ class Watchdog:
                 say(f"ending the job: {message['reason']}.")
             abort_job(self._channel.abort, at_once=message["by"] == self._tracker.rank, meanwhile=self._channel.collect)
 
-    def _is_handling(self) -> str | None:
-        if self.error_at >= self._tracker.calls:
-            return JUST_CAUGHT
-        return WENT_ON if self.saw_broken_group else None
-
     def _own_record(self, collectives: Iterable[Sequence[Any]] = ()) -> Record:
-        self._tracker.note(stack=main_stack(), handling=self._is_handling())
-        with self._tracker.lock:
-            record = self._tracker.read(False, collectives)
-            record.state["threads"] = count_user_threads() + self.callbacks + self.other_ways_out()
+        self._tracker.note(stack=main_stack(), handling=self._policy.handling())
+        record = self._tracker.read(False, collectives)
+        record.state["threads"] = count_user_threads() + self._policy.ways_out()
         record.state.pop("verdicts", None)
         record.state |= {"expired": self._expired, "said": list(self._coordinator.said)}
         if self._last_words:
@@ -255,16 +248,17 @@ class Watchdog:
         oldest, watched, expired, overdue = 0.0, 0, [], []
         if self._quiet[0] != self._tracker.calls:
             self._quiet = (self._tracker.calls, now)
-        with self._tracker.lock:
-            for entry in self._tracker.notable_entries():
-                waited, past_deadline = self._timing(entry, now)
-                if waited >= min(STALL_AGE, warn_after) or past_deadline > -min(STALL_AGE, entry.timeout / 2):
-                    oldest = max(oldest, waited, 1e-9)
-                    watched += entry.mode != layout.UNWATCHED
-                if past_deadline >= 0:
-                    expired.append(entry.read("serial") - 1)
-                if past_deadline >= 0 or entry.counters.failure:
-                    overdue.append((entry, past_deadline, bool(entry.read("started"))))
+        for entry in self._tracker.notable_entries():
+            if deadlines.is_no_longer_polled(entry):
+                self._tracker.watch(entry, layout.UNWATCHED)
+            waited, past_deadline = deadlines.timing(entry, self._policy.raises, now - self._quiet[1])
+            if waited >= min(STALL_AGE, warn_after) or past_deadline > -min(STALL_AGE, entry.timeout / 2):
+                oldest = max(oldest, waited, 1e-9)
+                watched += entry.mode != layout.UNWATCHED
+            if past_deadline >= 0:
+                expired.append(entry.read("serial") - 1)
+            if past_deadline >= 0 or entry.counters.failure:
+                overdue.append((entry, past_deadline, entry.has_started))
         self._expired = expired
         for entry, past_deadline, started in overdue:
             self._enforce(entry, past_deadline, started, now)
@@ -276,7 +270,7 @@ class Watchdog:
         situation: object = urgent
         if oldest:
             period = 2 ** int(math.log2(min(max(2, oldest / 8, self._tracker.identity["world_size"] / 200), 64)))
-            threads = count_user_threads() + self.callbacks
+            threads = count_user_threads() + self._policy.ways_out()
             situation = (
                 urgent,
                 watched,
@@ -290,46 +284,23 @@ class Watchdog:
             self._election.request()
         self._situation = situation
 
-    def _timing(self, entry: CallRecord, now: float) -> tuple[float, float]:
-        """For how long a call has been waited for, and how far past its deadline it is."""
-        words, base = entry.words, entry.base
-        kind, mode = layout.kind_and_mode(words[base + layout.KIND_WORD])
-        if mode == layout.POLLED and now - (entry.polled - self._epoch) / 1e9 > _POLLING_LASTS:
-            self._tracker.watch(entry, mode := layout.UNWATCHED)
-        if mode == layout.UNWATCHED and (kind != layout.COLLECTIVE or self._settings.intercepted):
-            return 0.0, -math.inf
-        age = now - (words[base + layout.CREATED_WORD] - self._epoch) / 1e9
-        waited = (
-            now - (words[base + layout.WAITED_WORD] - self._epoch) / 1e9 if words[base + layout.WAITED_WORD] else age
-        )
-        if self._settings.intercepted:
-            # Only a wait times out. Polling is one only while the rank makes no other call.
-            return waited, (min(waited, now - self._quiet[1]) if mode == layout.POLLED else waited) - entry.timeout
-        if kind == layout.COLLECTIVE:
-            # A queue that moves is no fault, however long it is. A barrier's own timeout is a promise, though.
-            if hasattr(entry, "turn") and entry.timeout == entry.counters.timeout:
-                age = now - (entry.turn - self._epoch) / 1e9
-            return waited, age - entry.timeout
-        # A receive may be posted long before its send, so only the wait for it can time out.
-        return waited, -math.inf if mode == layout.POLLED else waited - entry.timeout
-
     def _enforce(self, entry: CallRecord, past_deadline: float, started: bool, now: float) -> None:
         counters = entry.counters
         self._hurry_until = max(self._hurry_until, now + 0.1 * (past_deadline < _VERDICT_PATIENCE))
         if counters.failure is not None:
             since = self._broken_at.setdefault(counters.name, now)
-            if self._settings.intercepted and now - since > _STUCK_AFTER:
+            if not self._policy.raises and now - since > _STUCK_AFTER:
                 # No coordinator has ended the job.
                 self._coordinator.announce(counters.failure)
                 self._tracker.note(ending={"how": "aborted"})
                 abort_job(self._channel.abort, meanwhile=self._channel.collect)
             if started and now - since > _STUCK_AFTER and self.threaded and not self._tracker.state.get("stuck"):
-                self.log_stuck(entry, counters.failure)
+                self._policy.on_stuck(entry, counters.failure)
                 self._tracker.note(stuck=True)
             return
-        if self._settings.intercepted and entry.mode == layout.POLLED:
+        if not self._policy.raises and entry.mode == layout.POLLED:
             return
-        is_barrier = entry.signature.spec["op"] == MONITORED_BARRIER.name
+        is_barrier = entry.signature.spec.op == MONITORED_BARRIER.name
         patience = (_BARRIER_PATIENCE if is_barrier else _VERDICT_PATIENCE) + self._tracker.identity["world_size"] / 250
         # After a pause of this rank's own, such as SIGSTOP, the others have yet to hear of the deadline.
         first_seen = self._broken_at.setdefault(f"{counters.name} {entry.read('serial')}", now)
@@ -339,18 +310,21 @@ class Watchdog:
     def _judge_alone(self, entry: CallRecord, now: float) -> None:
         """No verdict has come, so conclude what the run's folder allows."""
         tracker, name = self._tracker, entry.counters.name
-        snapshot = snapshot_from(
-            {tracker.rank: self._own_record()}, tracker.identity["world_size"], tracker.folder, now
-        )
-        # The others were not asked, so their silence means nothing.
-        snapshot.run.silent.clear()
-        graph = verdicts.live_graph(snapshot.run, self._settings.warn_after)
-        expired = [wait for wait in graph.waits if wait.group.name == name and verdicts.has_expired(snapshot.run, wait)]
-        message = f"{entry.signature.spec['op']} on {entry.counters.about} timed out, and the cause is not known."
-        unknown = local_failure(name, "DistTimeoutError", Finding("unknown", [], message), tracker.folder)
-        self.tell_peers(next(iter(verdicts.failures(graph, [], expired, tracker.folder)), unknown))
+        message = f"{entry.signature.spec.op} on {entry.counters.about} timed out on rank {tracker.rank}"
+        finding = Finding("unknown", [], f"{message} at {place(entry.site.frame)}, and the cause is not known.")
+        failure = local_failure(name, "DistTimeoutError", finding, tracker.folder)
+        with self._guard:
+            run = snapshot_from(
+                {tracker.rank: self._own_record()}, tracker.identity["world_size"], tracker.folder, now
+            ).run
+            # The others were not asked, so their silence means nothing.
+            run.silent.clear()
+            graph = verdicts.live_graph(run, self._settings.warn_after)
+            expired = [wait for wait in graph.waits if wait.group.name == name and verdicts.has_expired(run, wait)]
+            failure = next(iter(verdicts.failures(graph, [], expired, tracker.folder)), failure)
+        self.tell_peers(failure, entry.counters.ranks)
 
-    def _close_with_peers(self, now: float) -> None:
+    def _close_with_peers(self, now: float) -> bool:
         state = self._tracker.state
         if self._closing is None:
             troubled = bool(state.get("verdicts") or state.get("broken")) or state["ending"]["how"] != "finished"
@@ -364,5 +338,6 @@ class Watchdog:
         except StopIteration:
             clean = not self._troubled[0]
             self._coordinator.finish(now, not self._tracker.failures)
-            self.on_closed(clean)
-            self.closed.set()
+            self._policy.on_closed(clean)
+            return True
+        return False

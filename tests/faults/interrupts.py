@@ -28,10 +28,10 @@ def is_interrupted(data, moment):
         return False
     except KeyboardInterrupt:
         inner = group._group
-        assert not (inner.lock._is_owned() or inner.busy or inner.tracker.open), moment
+        assert not inner.context.tracker.open_entries() and inner._queue.turn == inner.counters.collectives + 1, moment
         return True
 
 
 dist.init_process_group()
-for name, data in {"shortcut": np.ones(2), "general": np.ones(4)[::2]}.items():
+for name, data in {"dense": np.ones(2), "strided": np.ones(4)[::2]}.items():
     print(name, next(moment for moment in itertools.count(1) if not is_interrupted(data, moment)))

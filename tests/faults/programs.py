@@ -226,7 +226,7 @@ def late_in_a_subgroup():
 
 
 def both_receive():
-    """Only in the last turn, when the line has its shortcut."""
+    """Only in the last turn, when the calls have been planned."""
     for turn in range(4 if RANK < 2 else 0):
         if turn < 3:
             dist.send(np.ones(1), 1 - RANK)

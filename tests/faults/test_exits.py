@@ -82,7 +82,7 @@ def test_an_error_caught_long_ago_does_not_keep_a_failed_job_alive(run):
 
 
 def test_an_interrupt_anywhere_leaves_no_call_open(tmp_path):
-    """The group may break, but must not stay locked, or busy with a call that nobody will end."""
+    """The group may break, but must not stay busy with a call that nobody will end."""
     job = jobs.run(1, ["-m", "tests.faults.interrupts"], tmp_path)
-    points = dict(re.findall(r"(shortcut|general) (\d+)", job.output))
+    points = dict(re.findall(r"(dense|strided) (\d+)", job.output))
     assert job.status == 0 and len(points) == 2 and min(map(int, points.values())) > 10, job.output

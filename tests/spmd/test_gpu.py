@@ -161,9 +161,9 @@ WAITS = {
         "any",
     ),
     "results": (device, "_results", lambda _: [], segments_arrive_rightly, "any"),
-    "download": (staging, "_await_download", lambda _: None, segments_arrive_rightly, "staged"),
+    "download": (staging, "_downloaded", lambda _: staging._Nothing(), segments_arrive_rightly, "staged"),
     "pinned reuse": (pinned, "_has_drained", lambda _: True, chunks_arrive_rightly, "staged"),
-    "packing": (staging.DeviceBackend, "_settle", lambda _: None, segments_arrive_rightly, "direct"),
+    "packing": (staging, "_packed", lambda _: staging._Nothing(), segments_arrive_rightly, "direct"),
 }
 
 

@@ -50,7 +50,7 @@ class World:
         for rank in ranks:
             entry = enter(self.trackers[rank], self.groups[rank], op, **details)
             if done:
-                self.trackers[rank].leave(entry)
+                self.trackers[rank].end(entry)
 
     def end(self, after, how="terminated", **others):
         """`others` maps "r3" to that rank's own ending, or to None for a rank that left no mark."""
@@ -135,7 +135,7 @@ def test_a_late_call_on_a_broken_group_is_no_second_fault(tmp_path):
     """Open MPI wakes a stopped rank as it ends the job, and that rank may enter its call before it hears anything."""
     world = World(tmp_path, 2)
     peer, verdict = world.trackers[1], Finding("unresponsive", [0], "rank 0 is stopped", [1], "0")
-    peer.leave(enter(peer, world.groups[1], "all_reduce"), failed=True)
+    peer.end(enter(peer, world.groups[1], "all_reduce"), failed=True)
     peer.break_group(local_failure("0", "DistTimeoutError", verdict, None))
     peer.note(ending={"how": "raised", "error": "DistTimeoutError", "where": "program.py:1", "culprits": "0"})
     world.enter([0], "all_reduce")

@@ -109,8 +109,8 @@ def test_a_half_written_entry_is_left_out(tmp_path):
     tracker = new_tracker(tmp_path, 0, 1)
     world = tracker.open_group("0", "default_pg", [0], 1.0)
     for _ in range(3):
-        tracker.leave(enter(tracker, world, "barrier"))
-    tracker.writer.words[tracker.cursor - 1] = 0
+        tracker.end(enter(tracker, world, "barrier"))
+    tracker.writer.words[tracker._cursor - 1] = 0
     record = read_file(tracker.writer.path)
     assert [call.collective_seq for call in record.calls] == [1, 2]
     assert record.damage == ["1 half-written entry was left out"]
@@ -121,12 +121,12 @@ def test_the_file_is_bounded_and_open_calls_outnumbering_the_ring_are_kept(tmp_p
     size, world = tracker.writer.path.stat().st_size, tracker.open_group("0", "default_pg", [0, 1], 1.0)
     entries = [enter(tracker, world, "recv", peer=1, tag=tag) for tag in range(6)]
     for tag in range(10_000):
-        tracker.leave(enter(tracker, world, "send", length=tag, peer=1, tag=tag))
+        tracker.end(enter(tracker, world, "send", length=tag, peer=1, tag=tag))
     record = tracker.read(whole=False)
     assert [(call.op, call.tag) for call in record.calls if call.is_open] == [("recv", tag) for tag in range(6)]
     assert sum(sent for sent, _ in record.channels["0", 1].values()) == 10_000
     for entry in entries:
-        tracker.leave(entry)
+        tracker.end(entry)
     assert not tracker.open_entries() and tracker.writer.path.stat().st_size == size
 
 

@@ -12,7 +12,7 @@ from refcomm.analysis.timing.pairing import find_sends
 from refcomm.analysis.timing.table import DONE, CallTable, Column
 from refcomm.analysis.waits import is_uncertain
 from refcomm.records import layout
-from refcomm.records.model import Json
+from refcomm.records.spec import Spec
 
 _FROM_THE_ROOT, _TO_THE_ROOT = ("broadcast", "bcast", "scatter"), ("reduce", "gather")
 
@@ -63,15 +63,20 @@ def find_meetings(table: CallTable) -> Meetings:
     return Meetings(len(present) + len(receives), number, whole, gives, needs, send, peeks)
 
 
-def _flow(spec: Json) -> tuple[int, int, int]:
+def _flow(spec: Spec) -> tuple[int, int, int]:
     """Whether every rank needs every other; the root that all need; the root that needs all. -1 for no root."""
-    op, root = str(spec.get("op", "")), spec.get("root")
-    if spec.get("bytes") == 0 or any(0 in shape for shape in spec.get("shape", ())) or "splits" in spec or "to" in spec:
+    op, root = spec.op, spec.root
+    if (
+        spec.bytes == 0
+        or any(0 in shape for shape in (spec.shape or ()))
+        or spec.splits is not None
+        or spec.to is not None
+    ):
         # A library may skip a rank that has nothing to give or to get.
         return 0, -1, -1
     if op.startswith("I"):
         op = op[1:].capitalize()
-    if op.startswith(SYNCHRONIZING) or transfers.synchronises(spec | {"op": op}):
+    if op.startswith(SYNCHRONIZING) or transfers.synchronises(spec.replace(op=op)):
         return 1, -1, -1
     if not isinstance(root, int):
         return 0, -1, -1

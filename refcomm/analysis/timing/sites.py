@@ -39,16 +39,16 @@ class LineTotals:
 def call_bytes(call: Call, group_size: int) -> float:
     """The size of a rank's own part of the data; NaN if it is not on record."""
     spec = call.spec
-    if "bytes" in spec:
-        return float(spec["bytes"]) * (group_size if "alltoall" in call.op.lower() else 1)
-    if "to" in spec:
-        return float(sum(item[3] for item in spec["to"]))
+    if spec.bytes is not None:
+        return float(spec.bytes) * (group_size if "alltoall" in call.op.lower() else 1)
+    if spec.to is not None:
+        return float(sum(item[3] for item in spec.to))
     if "barrier" in call.op.lower() or call.op == "new_group":
         return 0.0
-    dtype = str(spec.get("dtype"))
+    dtype = str(spec.dtype)
     bits = 8 if dtype == "bool" else int(match[1]) if (match := _BITS.fullmatch(dtype)) else math.nan
     receives = call.kind == layout.RECV or "scatter" in call.op
-    shapes = spec.get("shape") or spec.get("outputs" if receives else "inputs")
+    shapes = spec.shape or (spec.outputs if receives else spec.inputs)
     return sum(map(math.prod, shapes)) * bits / 8 if shapes else math.nan
 
 
@@ -95,9 +95,9 @@ def _describe(table: CallTable) -> tuple[list[LineTotals], Column, Column]:
             key = int(table.group[row]), int(table.fingerprint[row])
             if (what := agreed.get(key)) is None or line not in frames:
                 call = table.call(row)
-                what = call.op, call.spec.get("label"), call_bytes(call, len(table.groups[key[0]].ranks))
+                what = call.op, call.spec.label, call_bytes(call, len(table.groups[key[0]].ranks))
                 frames[line] = call.site
-                if call.kind == layout.COLLECTIVE and "shape" in call.spec:
+                if call.kind == layout.COLLECTIVE and call.spec.shape is not None:
                     agreed[key] = what
             (op, label, size), frame = what, frames[line]
             place = op, frame.get("filename"), frame.get("line")

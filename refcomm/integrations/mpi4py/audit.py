@@ -125,7 +125,7 @@ class Audit:
         if ahead and self._all_finished:
             extra = calls[ahead[0]][common]
             self.warnings.append(
-                f"{name_ranks(ahead)} made {extra.spec['op']} #{first + common} on {counters.about} at "
+                f"{name_ranks(ahead)} made {extra.spec.op} #{first + common} on {counters.about} at "
                 f"{place(extra.site)}, and {name_ranks([rank for rank in calls if rank not in ahead])} never did."
             )
         return bool(ahead)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mpi4py import MPI
 
@@ -12,9 +12,6 @@ from refcomm.analysis import agreement
 from refcomm.integrations.mpi4py.history import CallHistory, Flow, PageStore, PeerAndTag
 from refcomm.tracker.counters import GroupCounters
 from refcomm.tracker.tracker import Tracker
-
-if TYPE_CHECKING:
-    from refcomm.integrations.mpi4py.plans import KnownCall
 
 _LONGEST_NAME = 24
 _FREED_KEPT = 20_000
@@ -34,7 +31,7 @@ class Communicator:
         self.peers = peers
         self.is_inter = len(peers) != len(counters.ranks)
         self.history = history
-        self.plans: dict[object, KnownCall] = {}
+        self.plans: dict[object, Any] = {}
         self.outbound: dict[PeerAndTag, Flow] = {}
         self.inbound: dict[PeerAndTag, Flow] = {}
         self.children = self.persistent = 0
@@ -42,9 +39,6 @@ class Communicator:
         self.has_context = False
         # Whether a call failed in a way that leaves it open if the other ranks saw it.
         self.is_uncertain = False
-
-    def peer(self, rank: int) -> int:
-        return rank if rank < 0 else self.peers[rank]
 
     def name_child(self) -> str:
         """Every member calls this for each communicator that is made from this one, whether it joins or not."""
@@ -79,9 +73,8 @@ class Communicators:
 
     def name_by_members(self, *identity: object) -> str:
         """A name for a group that has no parent whose calls all of its members count."""
-        with self._tracker.lock:
-            self._made[identity] += 1
-            return f"{agreement.digest(identity, self._made[identity]):016x}"[-12:]
+        self._made[identity] = count = self._made[identity] + 1
+        return f"{agreement.digest(identity, count):016x}"[-12:]
 
     def members(self, comm: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
         """All ranks in an order that they agree on, and the peers. None if some belong to another job."""
@@ -103,31 +96,31 @@ class Communicators:
 
     def close(self, group: Communicator) -> None:
         """Requests outlive their communicator, so its counters stay until they have ended."""
-        with self._tracker.lock:
-            busy = {entry.counters for entry in self._tracker.open_entries()}
-            candidates, self._lingering = [*self._lingering, group], []
-            for old in candidates:
-                if old.persistent or old.counters in busy:
-                    self._lingering.append(old)
-                    continue
-                self.settle(old)
-                old.plans.clear()
-                self._tracker.close_group(old.counters)
-                if len(self.audited) > _FREED_KEPT:
-                    del self.audited[old.counters.name]
+        busy = {entry.counters for entry in self._tracker.open_entries()}
+        fresh: list[Communicator] = []
+        candidates, self._lingering = self._lingering, fresh
+        for old in (*candidates, group):
+            if old.persistent or old.counters in busy:
+                self._lingering.append(old)
+                continue
+            self.settle(old)
+            old.plans.clear()
+            self._tracker.close_group(old.counters)
+            if len(self.audited) > _FREED_KEPT:
+                self.audited.pop(old.counters.name, None)
 
     def settle(self, group: Communicator) -> None:
         """Bring all that is compared at the job's end up to date."""
         group.history.turn_page()
-        for flow in (*group.outbound.values(), *group.inbound.values()):
+        for flow in (*group.outbound.copy().values(), *group.inbound.copy().values()):
             flow.settle()
 
     def doubt(self, group: Communicator) -> None:
         group.is_uncertain = True
-        self._tracker.note(uncertain=[name for name, kept in self.audited.items() if kept.is_uncertain][-256:])
+        self._tracker.note(uncertain=[name for name, kept in self.audited.copy().items() if kept.is_uncertain][-256:])
 
     def live(self) -> list[tuple[MPI.Comm, Communicator]]:
-        comms = [MPI.COMM_WORLD, MPI.COMM_SELF, *self._marked.values()]
+        comms = [MPI.COMM_WORLD, MPI.COMM_SELF, *self._marked.copy().values()]
         return [(comm, self.by_handle[comm.handle]) for comm in comms if comm.handle in self.by_handle]
 
 

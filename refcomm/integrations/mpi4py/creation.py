@@ -7,13 +7,13 @@ from typing import Any
 
 from mpi4py import MPI
 
-from refcomm.integrations.mpi4py.check import Check
+from refcomm.integrations.mpi4py.calls import TrackedCall
+from refcomm.integrations.mpi4py.check import CallCheck
 from refcomm.integrations.mpi4py.collectives import meet_before_duplicating, tracked
 from refcomm.integrations.mpi4py.communicators import global_ranks
 from refcomm.integrations.mpi4py.interceptor import Interceptor, caller
 from refcomm.integrations.mpi4py.patching import Method, patch
 from refcomm.integrations.mpi4py.pending import Pending
-from refcomm.integrations.mpi4py.plans import TrackedCall
 from refcomm.integrations.mpi4py.specs import Collective
 from refcomm.records.layout import BLOCKED, COLLECTIVE, UNWATCHED
 from refcomm.tracker.sites import is_own
@@ -26,13 +26,13 @@ _CONSTRUCTORS: dict[type, tuple[str, ...]] = {
 }
 
 
-def install(interceptor: Interceptor, pending: Pending, check: Check | None) -> None:
+def install(interceptor: Interceptor, pending: Pending, check: CallCheck | None) -> None:
     groups = interceptor.groups
 
     def adopt(comm: Any, entry: TrackedCall, parent: Any) -> None:
-        name, op = entry.plan.group.name_child(), entry.signature.spec["op"]
+        name, op = entry.plan.group.name_child(), entry.signature.spec.op
         size = len(entry.counters.ranks)
-        interceptor.leave(entry)
+        interceptor.tracker.end(entry)
         if comm and (members := groups.members(comm)):
             # One call can make several communicators, which share no member.
             name += f"r{min(members[0])}" if len(members[0]) < size else ""
@@ -44,7 +44,7 @@ def install(interceptor: Interceptor, pending: Pending, check: Check | None) -> 
         if not is_own(caller(2).f_code.co_filename):
             group = groups.open(entry.plan.group.name_child(), "Idup", entry.counters.ranks, entry.plan.group.peers)
             groups.by_handle[comm.handle] = group
-            entry.is_plain, entry.then = False, lambda: groups.attach(comm, group) if comm else None
+            entry.then = lambda: groups.attach(comm, group) if comm else None
         pending.add(request, entry)
 
     for cls, names in _CONSTRUCTORS.items():
@@ -78,17 +78,17 @@ def _among_members(method: Method, interceptor: Interceptor) -> Method:
         try:
             comm = method(self, group, tag)
         except BaseException:
-            interceptor.fail(entry)
+            interceptor.tracker.end(entry, failed=True)
             groups.close(made)
             raise
-        interceptor.leave(entry)
+        interceptor.tracker.end(entry)
         groups.attach(comm, made)
         return comm
 
     return wrapper
 
 
-def _between_groups(method: Method, interceptor: Interceptor, check: Check | None) -> Method:
+def _between_groups(method: Method, interceptor: Interceptor, check: CallCheck | None) -> Method:
     groups = interceptor.groups
     make = tracked(method, interceptor, check, Collective("Create_intercomm", "Create_intercomm"))
 
@@ -118,7 +118,7 @@ def _freeing(method: Method, interceptor: Interceptor) -> Method:
     return wrapper
 
 
-def _private_duplicate(function: Method, interceptor: Interceptor, check: Check | None) -> Method:
+def _private_duplicate(function: Method, interceptor: Interceptor, check: CallCheck | None) -> Method:
     """pkl5 builds its collectives from messages on mpi4py's private duplicate of a communicator."""
     groups = interceptor.groups
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 import pickle
 import zlib
 from collections import Counter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from refcomm.analysis import agreement, transfers
-from refcomm.records.model import Json
-
-if TYPE_CHECKING:
-    from refcomm.integrations.mpi4py.plans import KnownCall
+from refcomm.records.spec import Spec
+from refcomm.tracker.entries import Signature
+from refcomm.tracker.sites import Site
 
 # Many lengths of loop divide this, so that their pages repeat.
 PAGE = 5040
@@ -20,6 +19,16 @@ _RUNS_KEPT = 64
 
 # A peer's rank in its communicator, and a tag. Wildcards are as the record has them.
 PeerAndTag = tuple[int, int]
+
+
+class Origin:
+    """A kind of call from one line and thread, as far as it is compared."""
+
+    __slots__ = ("dtype", "signature", "site")
+    signature: Signature
+    site: Site
+    # Interned.
+    dtype: str
 
 
 class Page(NamedTuple):
@@ -38,12 +47,12 @@ class PageStore:
         self._texts: dict[bytes, bytes] = {}
         self._room = _TEXT_BUDGET
 
-    def store(self, plans: list[KnownCall], distinct: list[KnownCall]) -> bytes | None:
+    def store(self, origins: list[Origin], distinct: list[Origin]) -> bytes | None:
         if self._room <= 0:
             return None
-        numbers = {plan: number for number, plan in enumerate(distinct)}
-        sides = [(plan.signature.spec, plan.site.frame) for plan in distinct]
-        text = zlib.compress(pickle.dumps((sides, list(map(numbers.__getitem__, plans)))), 1)
+        numbers = {origin: number for number, origin in enumerate(distinct)}
+        sides = [(origin.signature.spec, origin.site.frame) for origin in distinct]
+        text = zlib.compress(pickle.dumps((sides, list(map(numbers.__getitem__, origins)))), 1)
         if text not in self._texts:
             self._texts[text] = text
             self._room -= len(text) + 100
@@ -63,8 +72,8 @@ class CallHistory:
 
     def __init__(self, store: PageStore) -> None:
         self._store = store
-        self.recent: list[KnownCall] = []
-        self._last: list[KnownCall] = []
+        self.recent: list[Origin] = []
+        self._last: list[Origin] = []
         self.pages: list[Page] = []
         self.texts: list[bytes | None] = []
         self.calls = 0
@@ -72,76 +81,74 @@ class CallHistory:
         self.last_meeting = 0
 
     def turn_page(self) -> None:
-        plans = self.recent
-        if not plans:
+        origins = self.recent
+        if not origins:
             return
-        if plans == self._last:
+        if origins == self._last:
             self.pages.append(self.pages[-1])
             self.texts.append(self.texts[-1])
             self.last_meeting += PAGE * (self.last_meeting > self.calls - PAGE)
         else:
-            self._summarise(plans)
-            self._last = plans.copy() if len(plans) == PAGE else []
-        self.calls += len(plans)
-        plans.clear()
+            self._summarise(origins)
+            self._last = origins.copy() if len(origins) == PAGE else []
+        self.calls += len(origins)
+        origins.clear()
 
-    def _summarise(self, plans: list[KnownCall]) -> None:
-        counts = Counter(plans)
-        digest = hash(tuple([plan.fingerprint for plan in plans]))
+    def _summarise(self, origins: list[Origin]) -> None:
+        counts = Counter(origins)
+        digest = hash(tuple([origin.signature.fingerprint for origin in origins]))
         balance = 0
-        if any(plan.signature.balance for plan in counts):
-            balance = sum(plan.signature.balance * (2 * index + 1) for index, plan in enumerate(plans))
-        self.pages.append(Page(digest, balance, any(_is_lenient(plan.signature.spec) for plan in counts)))
-        self.texts.append(self._store.store(plans, list(counts)))
-        if meetings := {plan for plan in counts if transfers.synchronises(plan.signature.spec)}:
-            self.last_meeting = self.calls + next(n for n in range(len(plans), 0, -1) if plans[n - 1] in meetings)
+        if any(origin.signature.balance for origin in counts):
+            balance = sum(origin.signature.balance * (2 * index + 1) for index, origin in enumerate(origins))
+        self.pages.append(Page(digest, balance, any(_is_lenient(origin.signature.spec) for origin in counts)))
+        self.texts.append(self._store.store(origins, list(counts)))
+        if meetings := {origin for origin in counts if transfers.synchronises(origin.signature.spec)}:
+            self.last_meeting = self.calls + next(n for n in range(len(origins), 0, -1) if origins[n - 1] in meetings)
 
 
-def _is_lenient(spec: Json) -> bool:
-    types = [spec.get("dtype"), *(item[1] for key in ("to", "from") for item in spec.get(key, ()))]
-    types += spec.get("other_buffer", ())[:1]
-    unread = transfers.is_typed(spec) and "bytes" not in spec and "to" not in spec
+def _is_lenient(spec: Spec) -> bool:
+    types = [spec.dtype, *(item[1] for side in (spec.to, spec.from_) for item in side or ())]
+    types += (spec.other_buffer or ())[:1]
+    unread = spec.typed and spec.bytes is None and spec.to is None
     return unread or any(name == transfers.RAW or name != transfers.moved_as(name) for name in types if name)
 
 
 class Flow:
-    """The types of the messages with one peer and tag, in one direction. Only a change of plan costs anything."""
+    """The types of the messages with one peer and tag, in one direction. Only a change of origin costs anything."""
 
-    __slots__ = ("count", "in_order", "latest", "places", "plan", "runs", "since", "totals", "word")
+    __slots__ = ("count", "in_order", "latest", "origin", "places", "runs", "since", "totals")
 
-    def __init__(self, word: int) -> None:
-        # Where the record counts these messages.
-        self.word = word
-        self.plan: KnownCall | None = None
+    def __init__(self) -> None:
+        self.origin: Origin | None = None
         self.count = self.since = self.latest = 0
         # Whether the messages were counted in the order in which MPI matched them.
         self.in_order = True
         self.totals: dict[str, int] = {}
         self.places: dict[str, str] = {}
-        # The first changes of plan: the number of the message, its type, and the line.
+        # The first changes of origin: the number of the message, its type, and the line.
         self.runs: list[tuple[int, str, str]] = []
 
-    def turn(self, plan: KnownCall) -> None:
-        """The message that has just been counted comes from another plan than the last."""
-        last = self.plan
-        if last is not None and last.thread != plan.thread:
+    def turn(self, origin: Origin) -> None:
+        """The message that has just been counted comes from another origin than the last."""
+        last = self.origin
+        if last is not None and last.site.thread != origin.site.thread:
             self.in_order = False
-        if last is None or last.dtype is not plan.dtype or len(self.runs) < _RUNS_KEPT:
+        if last is None or last.dtype is not origin.dtype or len(self.runs) < _RUNS_KEPT:
             self._add_up(self.count - 1)
-            if len(self.runs) < _RUNS_KEPT or plan.dtype not in self.places:
-                where = plan.site.place.decode(errors="replace")
-                self.places.setdefault(plan.dtype, where)
-                self.runs += [(self.count, plan.dtype, where)][: _RUNS_KEPT - len(self.runs)]
-        self.plan = plan
+            if len(self.runs) < _RUNS_KEPT or origin.dtype not in self.places:
+                where = origin.site.place.decode(errors="replace")
+                self.places.setdefault(origin.dtype, where)
+                self.runs += [(self.count, origin.dtype, where)][: _RUNS_KEPT - len(self.runs)]
+        self.origin = origin
 
     def settle(self) -> None:
         """Bring the totals up to date, and let go of what cannot be sent to another rank."""
         self._add_up(self.count)
-        self.plan = None
+        self.origin = None
 
     def _add_up(self, count: int) -> None:
-        if self.plan is not None:
-            self.totals[self.plan.dtype] = self.totals.get(self.plan.dtype, 0) + count - self.since
+        if self.origin is not None:
+            self.totals[self.origin.dtype] = self.totals.get(self.origin.dtype, 0) + count - self.since
         self.since = count
 
     @property

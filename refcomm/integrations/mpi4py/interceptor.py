@@ -1,4 +1,4 @@
-"""Puts a program's calls on the tracker's record: the general way, from which the hot path's plans are learned."""
+"""Finds what is known of a program's call, by its communicator, its line and its arguments."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from typing import Any
 
 import mpi4py
 
-from refcomm.integrations.mpi4py import plans
+from refcomm.integrations.mpi4py.calls import KnownCall, TrackedCall
 from refcomm.integrations.mpi4py.communicators import Communicator, Communicators
-from refcomm.integrations.mpi4py.history import PAGE, Flow, PeerAndTag
-from refcomm.integrations.mpi4py.plans import KnownCall, TrackedCall
-from refcomm.records.layout import BLOCKED, COLLECTIVE, ENTRY_WORDS, RECEIVED_WORD, RECV, SEND, SENT_WORD
+from refcomm.records.layout import BLOCKED, COLLECTIVE
 from refcomm.records.model import Json
-from refcomm.tracker.sites import is_own
-from refcomm.tracker.tracker import Signature, Tracker
+from refcomm.records.spec import Spec
+from refcomm.tracker.entries import Signature
+from refcomm.tracker.sites import Site, is_own
+from refcomm.tracker.tracker import Tracker
 
 _PLANS_KEPT = 2048
 _MPI4PY_HELPERS = os.path.join(os.path.dirname(mpi4py.__file__), "util", "")
@@ -31,13 +31,7 @@ class Interceptor:
         self.tracker = tracker
         self.groups = Communicators(tracker, timeout)
         self.is_active = True
-        # Whether a second thread has made a call.
-        self.is_shared = False
-        self._thread = get_ident()
-        self._words = tracker.writer.words
-        self.leave = plans.build_leave(self)
-        self.finish = plans.build_finish(self)
-        self.block = plans.build_block(self)
+        self._sites: dict[tuple[int, int, int], Site] = {}
 
     def stop(self) -> None:
         self.is_active = False
@@ -52,120 +46,33 @@ class Interceptor:
         """
         frame = _program_frame()
         key = (id(frame.f_code), frame.f_lasti, get_ident(), *what)
-        self.is_shared |= key[2] != self._thread
-        plan = group.plans.get(key)
+        plan: KnownCall | None = group.plans.get(key)
         if plan is None:
-            signature = Signature(describe(), group.rank, self.tracker.writer.text_limit)
-            site = self.tracker.prepare(group.counters, signature, frame).site
             if len(group.plans) >= _PLANS_KEPT:
                 group.plans.clear()
-            plan = group.plans[key] = KnownCall(self, group, signature, site, frame.f_code, mode, kind)
+            signature = Signature(Spec(**describe()), group.rank)
+            plan = group.plans[key] = KnownCall(self.tracker, group, signature, self._site(frame), mode, kind)
         return plan
 
-    def enter(self, plan: KnownCall, *to: Any) -> TrackedCall | None:
-        """What `KnownCall.begin` does, at first and whenever its fast way cannot."""
-        channel = plan.address(*to) if to else (-1, -1)
-        return channel and self.enter_at(plan, channel)
-
-    def enter_at(self, plan: KnownCall, channel: PeerAndTag) -> TrackedCall:
-        tracker, group, pairing = self.tracker, plan.group, plan.signature.balance
-        self.is_shared |= get_ident() != self._thread
-        with tracker.lock:
-            entry = plan.spares.pop() if plan.spares else TrackedCall(plan)
-            if plan.kind == COLLECTIVE:
-                if len(group.history.recent) >= PAGE:
-                    group.history.turn_page()
-                group.history.recent.append(plan)
-            else:
-                group.counters.messages += 1
-                entry.channel, entry.needs_status = channel, min(channel) < 0
-                pairing = self.count_sent(plan, channel) if plan.kind == SEND else 0
-            # A plan that is used only once should not pay for a fast way.
-            used_before = bool(entry.serial)
-            tracker.enter(entry, plan.mode, plan.kind, group.peer(channel[0]), channel[1], pairing)
-            entry.serial = tracker.calls
-            texts = (plan.signature.position, plan.site.position)
-            if used_before and plan.texts != texts and not self.is_shared:
-                plan.texts = texts
-                plan.begin = plans.build_begin(self, plan)
-            return entry
-
-    def count_sent(self, plan: KnownCall, channel: PeerAndTag) -> int:
-        """The message's number on its channel, or 0 if that is not known."""
-        flow = self._count(plan, plan.group.outbound, *channel, SENT_WORD)
-        return flow.count if flow else 0
-
-    def finish_slowly(self, entry: TrackedCall, status: Any) -> None:
-        with self.tracker.lock:
-            if entry.plan.kind == RECV:
-                self.count_received(entry, status)
-            if entry.beside is not None:
-                self.tracker.leave(entry.beside)
-            self.tracker.leave(entry)
-        if entry.then is not None:
-            entry.then()
-
-    def count_received(self, entry: TrackedCall, status: Any) -> None:
-        """Where a status is needed and there is none, the message goes uncounted, which proves nothing false."""
-        group, (rank, tag) = entry.plan.group, entry.channel
-        if entry.needs_status:
-            if status is None or (entry.cancelled and status.Is_cancelled()):
-                return
-            rank, tag = status.Get_source(), status.Get_tag()
-        if 0 <= rank < len(group.peers) and tag >= 0:
-            flow = self._count(entry.plan, group.inbound, rank, tag, RECEIVED_WORD)
-            if flow is not None:
-                flow.in_order &= entry.serial >= flow.latest
-                flow.latest = entry.serial
-
-    def fail(self, entry: TrackedCall) -> None:
-        with self.tracker.lock:
-            self.tracker.leave(entry, failed=True)
-
-    def withdraw(self, entry: TrackedCall) -> None:
-        """Take back a call that was refused before any other rank could see it."""
-        group = entry.plan.group
-        with self.tracker.lock:
-            if entry.plan.kind == COLLECTIVE:
-                self._words[group.counters.row + SENT_WORD] = group.counters.collectives = (
-                    group.counters.collectives - 1
-                )
-                del group.history.recent[-1:]
-            elif flow := group.outbound.get(entry.channel):
-                self._words[flow.word] = flow.count = flow.count - 1
-                flow.in_order = False
-            self.tracker.leave(entry, failed=True)
-            entry.words[entry.base : entry.base + ENTRY_WORDS] = memoryview(bytes(8 * ENTRY_WORDS)).cast("q")
+    def _site(self, frame: FrameType) -> Site:
+        key = (id(frame.f_code), frame.f_lasti, get_ident())
+        if key not in self._sites and len(self._sites) >= _PLANS_KEPT:
+            self._sites.clear()
+        return self._sites.get(key) or self._sites.setdefault(key, Site(frame))
 
     def unseen(self, name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Make a call of which all that can be recorded is that this rank is inside it."""
         if not self.is_active:
             return call(*args, **kwargs)
-        entry = self.enter_unseen(name)
+        entry = self.begin_unseen(name)
         try:
             return call(*args, **kwargs)
         finally:
-            self.leave(entry)
+            self.tracker.end(entry)
 
-    def enter_unseen(self, name: str) -> TrackedCall:
+    def begin_unseen(self, name: str) -> TrackedCall:
         spec = {"op": name, "backend": "mpi", "unseen": "is not tracked"}
-        entry: TrackedCall = self.plan(self.groups.unseen, (name,), lambda: spec, BLOCKED, COLLECTIVE).begin()
-        return entry
-
-    def _count(self, plan: KnownCall, flows: dict[PeerAndTag, Flow], rank: int, tag: int, word: int) -> Flow | None:
-        """None if the record has no room for a counter of this tag's own."""
-        flow = flows.get((rank, tag))
-        if flow is None:
-            counters, peer = plan.group.counters, plan.group.peers[rank]
-            with self.tracker.lock:
-                self.tracker.count(counters, peer, tag, word)
-            if (row := counters.channel_row(peer, tag)) is None:
-                return None
-            flow = flows[rank, tag] = Flow(row + word)
-        self._words[flow.word] = flow.count = flow.count + 1
-        if flow.plan is not plan:
-            flow.turn(plan)
-        return flow
+        return self.plan(self.groups.unseen, (name,), lambda: spec, BLOCKED, COLLECTIVE).begin()
 
 
 def caller(depth: int) -> FrameType:

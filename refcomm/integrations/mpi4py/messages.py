@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from pickle import PicklingError
 from sys import _getframe
 from threading import get_ident
@@ -13,11 +14,11 @@ import mpi4py
 from mpi4py import MPI
 from numpy import ndarray
 
+from refcomm.integrations.mpi4py.calls import KnownCall, TrackedCall
 from refcomm.integrations.mpi4py.datatypes import type_key, type_name
 from refcomm.integrations.mpi4py.interceptor import Interceptor, caller
 from refcomm.integrations.mpi4py.patching import Method, original, patch, renamed
 from refcomm.integrations.mpi4py.pending import Pending
-from refcomm.integrations.mpi4py.plans import KnownCall, TrackedCall
 from refcomm.ranks import fold
 from refcomm.records.layout import BLOCKED, RECV, SEND, UNWATCHED
 from refcomm.records.model import Json
@@ -63,13 +64,14 @@ class _Wrappers:
 
     def __init__(self, interceptor: Interceptor, pending: Pending, strict_send: bool) -> None:
         self._interceptor = interceptor
+        self._tracker = interceptor.tracker
         self._pending = pending
         self._strict_send = strict_send
         self._groups = interceptor.groups.by_handle
 
     def send(self, method: Method, posts: bool) -> Method:
         name = method.__name__
-        groups, leave, add = self._groups, self._interceptor.leave, self._pending.add
+        groups, end, add = self._groups, self._tracker.end, self._pending.add
         pickles = name.islower()
         # A buffered send waits for nobody.
         mode = UNWATCHED if posts or name.lower() == "bsend" else BLOCKED
@@ -86,25 +88,25 @@ class _Wrappers:
                 plan = self._plan(comm, mode, SEND, name, dtype)
             if plan is None:
                 return self._untracked(name, not posts, method, comm, data, dest, tag)
-            if (entry := plan.begin(dest, tag)) is None:
+            if (entry := plan.begin_message(dest, tag)) is None:
                 return method(comm, data, dest, tag)
             try:
                 result = method(comm, data, dest, tag)
             except BaseException as error:
                 # An interrupt may have come after the message had gone.
-                (self._interceptor.withdraw if isinstance(error, _REFUSALS) else self._abandon)(entry)
+                (TrackedCall.withdraw if isinstance(error, _REFUSALS) else self._abandon)(entry)
                 raise
             if posts:
                 add(result, entry)
             else:
-                leave(entry)
+                end(entry)
             return result
 
         return renamed(send, data="obj" if pickles else "buf")
 
     def receive(self, method: Method) -> Method:
         name, pickles = method.__name__, method.__name__.islower()
-        groups, finish = self._groups, self._interceptor.finish
+        groups = self._groups
 
         def receive(
             comm: Any, buf: Any = None, source: Any = _ANY_SOURCE, tag: Any = _ANY_TAG, status: Any = None
@@ -119,7 +121,7 @@ class _Wrappers:
                 plan = self._plan(comm, BLOCKED, RECV, name, dtype)
             if plan is None:
                 return self._untracked(name, True, method, comm, buf, source, tag, status)
-            if (entry := plan.begin(source, tag)) is None:
+            if (entry := plan.begin_message(source, tag)) is None:
                 return method(comm, buf, source, tag, status)
             if entry.needs_status and status is None:
                 status = _Status()
@@ -128,7 +130,7 @@ class _Wrappers:
             except BaseException:
                 self._abandon(entry)
                 raise
-            finish(entry, status)
+            entry.finish(status)
             return result
 
         return receive if pickles else _requiring_a_buffer(receive)
@@ -147,7 +149,7 @@ class _Wrappers:
                 ]
             except _MISSES:
                 plan = self._plan(comm, UNWATCHED, RECV, name, dtype)
-            if plan is not None and (entry := plan.begin(source, tag)) is not None:
+            if plan is not None and (entry := plan.begin_message(source, tag)) is not None:
                 add(request, entry)
             return request
 
@@ -175,7 +177,7 @@ class _Wrappers:
         """Sendrecv in its five forms. The entry that is waited for is the receive's, if there is one."""
         name = method.__name__
         posts, pickles, replaces = name.startswith("I"), name.islower(), name.endswith("replace")
-        groups, leave, finish = self._groups, self._interceptor.leave, self._interceptor.finish
+        groups, end = self._groups, self._tracker.end
         call = _in_one_form(method, posts, replaces)
 
         def learn(comm: Any, out: Any, back: Any) -> KnownCall | None:
@@ -207,10 +209,10 @@ class _Wrappers:
                 return self._untracked(
                     name, not posts, call, comm, data, dest, sendtag, recvbuf, source, recvtag, status
                 )
-            sent, received = plan.beside.begin(dest, sendtag), plan.begin(source, recvtag)
+            sent, received = plan.beside.begin_message(dest, sendtag), plan.begin_message(source, recvtag)
             if received is None:
                 if sent and not posts:
-                    self._interceptor.block(sent)
+                    self._tracker.watch(sent, BLOCKED, True)
             elif received.needs_status and status is None:
                 status = _Status()
             try:
@@ -222,13 +224,13 @@ class _Wrappers:
                 raise
             if not posts:
                 if sent is not None:
-                    leave(sent)
+                    end(sent)
                 if received is not None:
-                    finish(received, status)
-            elif sent or received:
+                    received.finish(status)
+            elif waited := received or sent:
                 if sent and received:
-                    received.beside, received.is_plain = sent, False
-                self._pending.add(result, received or sent)
+                    received.then = partial(end, sent)
+                self._pending.add(result, waited)
             return result
 
         def one_buffer(
@@ -272,18 +274,18 @@ class _Wrappers:
         if not blocks and not (result := method(*lead, source, tag, status)):
             return result
         plan = self._plan(comm, BLOCKED, RECV, name, None)
-        entry = plan and plan.begin(source, tag)
+        entry = plan and plan.begin_message(source, tag)
         try:
             if blocks:
                 result = method(*lead, source, tag, status)
         except BaseException:
             if entry:
-                self._interceptor.fail(entry)
+                self._tracker.end(entry, failed=True)
             raise
         if entry and takes:
-            self._interceptor.finish(entry, status)
+            entry.finish(status)
         elif entry:
-            self._interceptor.leave(entry)
+            self._tracker.end(entry)
         return result
 
     def _plan(self, comm: Any, mode: int, kind: int, name: str, dtype: Any, *more: Any) -> KnownCall | None:
@@ -301,9 +303,9 @@ class _Wrappers:
     def _abandon(self, entry: TrackedCall) -> None:
         # Whether a message has passed is not known, so later ones cannot be paired by their numbers.
         group = entry.plan.group
-        for flow in list((group.inbound if entry.plan.kind == RECV else group.outbound).values()):
+        for flow in (group.inbound if entry.plan.kind == RECV else group.outbound).copy().values():
             flow.in_order = False
-        self._interceptor.fail(entry)
+        self._tracker.end(entry, failed=True)
 
     def _keep(self, request: Any, comm: Any, kind: int, name: str, dtype: Any, rank: Any, tag: Any) -> None:
         plan = self._plan(comm, UNWATCHED, kind, name, dtype)
@@ -315,7 +317,7 @@ class _Wrappers:
             group.persistent -= 1
 
         group.persistent += 1
-        self._pending.persistent[request.handle] = (lambda: plan.begin(*to), on_free)
+        self._pending.persistent[request.handle] = (lambda: plan.begin_message(*to), on_free)
 
     def _untracked(self, name: str, blocks: bool, method: Method, *args: Any) -> Any:
         return self._interceptor.unseen(name, method, args, {}) if blocks else method(*args)

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
-from refcomm.integrations.mpi4py.interceptor import Interceptor
-from refcomm.integrations.mpi4py.plans import KnownCall, TrackedCall
+from refcomm.integrations.mpi4py.calls import KnownCall, TrackedCall
 from refcomm.records.layout import SEND
 
 _MANY = 1024
@@ -16,15 +15,14 @@ _SET_ASIDE_KEPT = 1_000_000
 
 
 class Pending:
-    def __init__(self, interceptor: Interceptor) -> None:
-        self._finish = interceptor.finish
+    def __init__(self) -> None:
         self._limit = _MANY
         self.by_handle: dict[int, TrackedCall] = {}
         # Requests that are no longer followed and have not been waited for, by their object's id and handle.
         self._set_aside: dict[tuple[int, int], KnownCall] = {}
         self._abandoned: Counter[tuple[str, bytes]] = Counter()
         # For each persistent request, what enters each of its starts, and what is due when it is freed.
-        self.persistent: dict[int, tuple[Callable[[], TrackedCall], Callable[[], None]]] = {}
+        self.persistent: dict[int, tuple[Callable[[], Any], Callable[[], None]]] = {}
         # For each thread that waits for any of several requests, how many more than one those are.
         self.alternatives: dict[int, int] = {}
 
@@ -48,7 +46,7 @@ class Pending:
 
     def never_waited_for(self) -> Counter[tuple[str, bytes]]:
         """How many requests of each operation and line."""
-        plans = [*self._set_aside.values(), *(entry.plan for entry in list(self.by_handle.values()))]
+        plans = [*self._set_aside.copy().values(), *(entry.plan for entry in self.by_handle.copy().values())]
         return self._abandoned + Counter(map(_origin, plans))
 
     def _put_aside(self, entry: TrackedCall, handle: int) -> None:
@@ -56,7 +54,7 @@ class Pending:
         if (gone := self._set_aside.get((entry.owner, handle))) is not None:
             self._abandoned[_origin(gone)] += 1
         self._set_aside[entry.owner, handle] = entry.plan
-        self._finish(entry, None)
+        entry.finish(None)
         if len(self._set_aside) > _SET_ASIDE_KEPT:
             self._abandoned[_origin(self._set_aside.popitem()[1])] += 1
 
@@ -69,4 +67,4 @@ class Pending:
 
 
 def _origin(plan: KnownCall) -> tuple[str, bytes]:
-    return plan.signature.spec["op"], plan.site.place
+    return plan.signature.spec.op, plan.site.place

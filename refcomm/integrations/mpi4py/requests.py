@@ -10,10 +10,10 @@ from typing import Any
 
 from mpi4py import MPI
 
+from refcomm.integrations.mpi4py.calls import TrackedCall
 from refcomm.integrations.mpi4py.interceptor import Interceptor
 from refcomm.integrations.mpi4py.patching import Method, original, patch, renamed
 from refcomm.integrations.mpi4py.pending import Pending
-from refcomm.integrations.mpi4py.plans import TrackedCall
 from refcomm.records.layout import BLOCKED, POLLED, RECV, UNWATCHED
 
 _Request, _Grequest = MPI.Request, MPI.Grequest
@@ -43,7 +43,7 @@ class _Wrappers:
 
     def wait(self, method: Method) -> Method:
         name, pending = f"Request.{method.__name__}", self._pending
-        block, finish = self._interceptor.block, self._interceptor.finish
+        watch = self._watch
 
         def wait(request: Any, status: Any = None) -> Any:
             entry = pending.take(request, request.handle)
@@ -54,19 +54,19 @@ class _Wrappers:
             if status is None and entry.needs_status:
                 status = MPI.Status()
             if not entry.cancelled:
-                block(entry)
+                watch(entry, BLOCKED, True)
             try:
                 result = method(request, status)
             except BaseException:
                 self._after_error(request, entry)
                 raise
-            finish(entry, status)
+            entry.finish(status)
             return result
 
         return wait
 
     def test(self, method: Method) -> Method:
-        pending, finish, pickles = self._pending, self._interceptor.finish, method.__name__.islower()
+        pending, pickles = self._pending, method.__name__.islower()
 
         def test(request: Any, status: Any = None) -> Any:
             entry = pending.take(request, handle := request.handle)
@@ -80,7 +80,7 @@ class _Wrappers:
                 self._after_error(request, entry)
                 raise
             if result[0] if pickles else result:
-                finish(entry, status)
+                entry.finish(status)
             else:
                 self._note_poll(entry)
                 pending.by_handle[handle] = entry
@@ -89,7 +89,7 @@ class _Wrappers:
         return test
 
     def several(self, method: Method, form: str, waits: bool) -> Method:
-        name, pending, finish = f"Request.{method.__name__}", self._pending, self._interceptor.finish
+        name, pending = f"Request.{method.__name__}", self._pending
         await_request = self._await
 
         def several(cls: type, requests: Any, status: Any = None) -> Any:
@@ -121,7 +121,7 @@ class _Wrappers:
             for position, index in enumerate(_completed(form, waits, result, len(taken))):
                 if (entry := taken[index]) is not None:
                     taken[index] = None
-                    finish(entry, _status_at(status, position) if entry.needs_status else None)
+                    entry.finish(_status_at(status, position) if entry.needs_status else None)
             if any(taken):
                 self._keep_following(requests, taken, polled=not waits)
             return result
@@ -131,7 +131,7 @@ class _Wrappers:
     def cancel(self, method: Method) -> Method:
         def cancel(request: Any) -> None:
             if entry := self._pending.by_handle.get(request.handle):
-                entry.cancelled, entry.needs_status, entry.is_plain = True, True, False
+                entry.cancelled = entry.needs_status = True
             method(request)
 
         return cancel
@@ -142,7 +142,7 @@ class _Wrappers:
             kept = self._pending.persistent.pop(request.handle, None)
             # A receive that was not cancelled will still take a message, so its entry stays open.
             if entry and (entry.plan.kind != RECV or entry.cancelled or self._is_over(request)):
-                self._interceptor.finish(entry, None)
+                entry.finish(None)
             if kept:
                 kept[1]()
             method(request)
@@ -191,8 +191,8 @@ class _Wrappers:
         """Wait until a request is complete, and leave it to the program's own call to complete."""
         if self._is_over(request) or not self._interceptor.is_active:
             return
-        waited = entry or self._interceptor.enter_unseen(name)
-        self._interceptor.block(waited)
+        waited = entry or self._interceptor.begin_unseen(name)
+        self._watch(waited, BLOCKED, True)
         try:
             while not self._is_over(request):
                 pass
@@ -200,7 +200,7 @@ class _Wrappers:
             if entry:
                 self._watch(entry, UNWATCHED)
             else:
-                self._interceptor.leave(waited)
+                self._interceptor.tracker.end(waited)
 
     def _await_any(
         self, name: str, requests: Sequence[Any], taken: list[TrackedCall | None], wait: Callable[[], Any]
@@ -208,19 +208,20 @@ class _Wrappers:
         entries = list(filter(None, taken))
         others = any(entry.cancelled if entry else request for request, entry in zip(requests, taken, strict=True))
         self._pending.alternatives[get_ident()] = max(0, len(entries) + others - 1)
-        # All at once, or the watchdog could see a hopeless request without the one that will end the wait.
-        with self._interceptor.tracker.lock:
-            unseen = self._interceptor.enter_unseen(name) if others and self._interceptor.is_active else None
-            for entry in entries:
-                self._watch(entry, BLOCKED, True)
+        unseen = self._interceptor.begin_unseen(name) if others and self._interceptor.is_active else None
+        for entry in entries:
+            self._watch(entry, BLOCKED, True)
         try:
             return wait()
         finally:
-            with self._interceptor.tracker.lock:
-                for entry in entries:
-                    self._watch(entry, UNWATCHED)
-                if unseen:
-                    self._interceptor.leave(unseen)
+            # Whichever has ended the wait goes last, or the watchdog could see a hopeless request without it.
+            for _, done in sorted(
+                zip(requests, taken, strict=True), key=lambda pair: not pair[0] or self._is_over(pair[0])
+            ):
+                if done is not None:
+                    self._watch(done, UNWATCHED)
+            if unseen:
+                self._interceptor.tracker.end(unseen)
             del self._pending.alternatives[get_ident()]
 
     def _after_error(self, request: Any, entry: TrackedCall) -> None:
@@ -228,7 +229,7 @@ class _Wrappers:
             self._watch(entry, UNWATCHED)
             self._pending.by_handle[request.handle] = entry
         else:
-            self._interceptor.finish(entry, None)
+            entry.finish(None)
 
 
 def _completed(form: str, waits: bool, result: Any, count: int) -> Sequence[int]:

@@ -36,11 +36,11 @@ class Review:
     def compare_calls(self, groups: Communicators) -> bool:
         """Whether any ranks disagreed."""
         tracker = self._tracker
-        with tracker.lock:
-            for group in groups.audited.values():
-                if not group.counters.closed:
-                    groups.settle(group)
-        audit = Audit(self._comm, groups.audited, self.all_finished)
+        audited = groups.audited.copy()
+        for group in audited.values():
+            if not group.counters.closed:
+                groups.settle(group)
+        audit = Audit(self._comm, audited, self.all_finished)
         audit.run()
         findings = self._first(audit.findings, _FINDINGS_SHOWN)
         warnings = self._first(audit.warnings, _WARNINGS_SHOWN)

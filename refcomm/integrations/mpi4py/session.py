@@ -13,11 +13,10 @@ from mpi4py import MPI
 
 from refcomm.analysis.finding import Finding
 from refcomm.config import NO_TIMEOUT, Settings
-from refcomm.integrations.mpi4py.check import Check
+from refcomm.integrations.mpi4py.check import CallCheck
 from refcomm.integrations.mpi4py.departures import Departures
 from refcomm.integrations.mpi4py.interceptor import Interceptor
 from refcomm.integrations.mpi4py.pending import Pending
-from refcomm.integrations.mpi4py.plans import TrackedCall
 from refcomm.integrations.mpi4py.review import Review
 from refcomm.records.folder import record_path
 from refcomm.records.layout import BLOCKED
@@ -30,14 +29,18 @@ from refcomm.tracker.sites import is_own
 from refcomm.tracker.tracker import Tracker
 from refcomm.transports.channel import MpiChannel
 from refcomm.watchdog.file_channel import FileChannel
+from refcomm.watchdog.policy import Policy
 from refcomm.watchdog.termination import abort_job
+from refcomm.watchdog.threads import is_own_thread
 from refcomm.watchdog.watchdog import Watchdog
 
 # Time for a rank that can still run Python to pass a verdict, before one that cannot ends itself.
 _MUTE_GRACE = 8.0
 
 
-class Session:
+class Session(Policy):
+    raises = False
+
     def __init__(self, launch: Launch, settings: Settings) -> None:
         identity: Json = launch.identity | {"intercepted": True}
         self.rank: int = identity["rank"]
@@ -48,19 +51,16 @@ class Session:
         launch.team.close()
         self.tracker = Tracker(record_path(self._folder, self.rank), identity, settings.buffer_size)
         self.interceptor = Interceptor(self.tracker, settings.timeout)
-        self.pending = Pending(self.interceptor)
+        self.pending = Pending()
         self.departures = Departures(self.tracker)
-        self.check = Check(self._end_job) if settings.check else None
+        self.check = CallCheck(self._end_job) if settings.check else None
         self._log = Log(self.tracker)
         self._file_channel = self._choose_channel(launch)
         self._is_troubled = False
         self._rearm_at = 0.0 if settings.timeout < NO_TIMEOUT else math.inf
         self.watchdog = Watchdog(
-            self._file_channel or MpiChannel(launch.watchdogs), self.tracker, self._log, settings, True
+            self._file_channel or MpiChannel(launch.watchdogs), self.tracker, self._log, settings, self, True
         )
-        self.watchdog.on_tick = self._on_tick
-        self.watchdog.other_ways_out = self._other_ways_out
-        self.watchdog.on_closed = self._close
         self.watchdog.start()
 
     def _choose_channel(self, launch: Launch) -> FileChannel | None:
@@ -77,20 +77,19 @@ class Session:
         launch.watchdogs.Free()
         return file_channel
 
-    def _on_tick(self, now: float) -> None:
+    def on_tick(self, now: float) -> None:
         if now >= self._rearm_at:
             # This timer needs no GIL, and fires only if the watchdog has been kept from renewing it.
             self._rearm_at = now + 1
             faulthandler.dump_traceback_later(self._settings.timeout + _MUTE_GRACE, exit=True, file=2)
 
-    def _other_ways_out(self) -> int:
+    def ways_out(self) -> int:
         """Added to the number of threads, which is compared with the number of calls that are waited for."""
         frames = sys._current_frames()
         # A thread may be inside a call and yet running the program's code, to pickle or to reduce.
-        entries = [entry for entry in self.tracker.open_entries() if isinstance(entry, TrackedCall)]
-        blocked = {entry.plan.thread for entry in entries if entry.mode == BLOCKED}
+        blocked = {entry.site.thread for entry in self.tracker.open_entries() if entry.mode == BLOCKED}
         running = any(not is_own(frames[thread].f_code.co_filename) for thread in blocked & frames.keys())
-        return sum(self.pending.alternatives.copy().values()) + running
+        return sum(self.pending.alternatives.copy().values()) + running + sum(map(is_own_thread, blocked))
 
     def _end_job(self, finding: Finding, speaks: bool) -> NoReturn:
         self.tracker.keep_verdicts([finding.to_stored_json()])
@@ -131,7 +130,7 @@ class Session:
         self.watchdog.tick()
         return self.watchdog.closed.is_set()
 
-    def _close(self, clean: bool) -> None:
+    def on_closed(self, clean: bool) -> None:
         if self._rearm_at < math.inf:
             faulthandler.cancel_dump_traceback_later()
         if self._file_channel:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from mpi4py import MPI
 from numpy import ndarray
 
-from refcomm.analysis.transfers import RAW
+from refcomm.analysis.transfers import RAW, Share
 from refcomm.integrations.mpi4py.datatypes import Element, Message, brief, parse, parse_mixed
 from refcomm.records.model import Json
 
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 # What is sent, what is received, the reduce op's handle, and the root.
 Summary = tuple[Any, Any, Any, Any]
-Share = tuple[str, int, int]
 
 _SUM = MPI.SUM
 _OP_NAMES = ("SUM", "PROD", "MIN", "MAX", "LAND", "LOR", "LXOR", "BAND", "BOR", "BXOR", "MINLOC", "MAXLOC")

@@ -25,7 +25,7 @@ def track(overrides: dict[str, str], strict_send: bool) -> None:
     given = {name: text for name, text in os.environ.items() if text.strip()}
     settings = read_settings({"REFCOMM_TIMEOUT": "inf", "REFCOMM_CHECK": "0", **given, **overrides})
     # The program's data never passes through refcomm's backends.
-    settings = replace(settings, backend="mpi", topology="network", intercepted=True)
+    settings = replace(settings, backend="mpi", topology="network")
     started: list[Session] = []
 
     def begin() -> None:

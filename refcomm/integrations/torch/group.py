@@ -6,7 +6,8 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any, cast
+from functools import cache
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,14 +15,17 @@ from torch import Tensor
 
 import refcomm
 from refcomm import ops
-from refcomm.buffers.adopt import adopt
+from refcomm.api.collectives import joined_rows
+from refcomm.api.dispatch import collective
+from refcomm.api.point_to_point import message
 from refcomm.config import seconds
 from refcomm.core.group import Group
+from refcomm.core.shapes import parse_splits
 from refcomm.core.work import Work
 from refcomm.integrations.torch.arguments import is_async, limit_of, one, plain, reduction_of, root_of, several
-from refcomm.integrations.torch.inner_loop import repeat_all_reduce
 from refcomm.integrations.torch.sparse import all_reduce_sparse
 from refcomm.integrations.torch.work import TorchWork
+from refcomm.ops import Op, ReduceOp
 from refcomm.runtime.world import current
 
 NAME = "refcomm"
@@ -34,7 +38,6 @@ class TorchGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def __init__(self, group: Group, store: dist.Store) -> None:
         super().__init__(group.rank, group.size)
-        group.setting = replace(group.setting, by_count=True)
         self._group = group
         # refcomm's own functions accept whatever has this.
         self._refcomm_group = self._on = refcomm.ProcessGroup(group)
@@ -49,10 +52,10 @@ class TorchGroup(dist.ProcessGroup):  # type: ignore[misc]
                 raise ValueError("op: expected ReduceOp.SUM for a sparse tensor, got PREMUL_SUM")
             all_reduce_sparse(tensor, how, self._on)
         elif factor is not None:
-            refcomm.all_reduce(scaled := _scaled(tensor, factor), how, self._on)
+            self._call(ops.ALL_REDUCE, scaled := _scaled(tensor, factor), scaled, False, how)
             tensor.detach().copy_(scaled)
-        elif is_async(opts) or not repeat_all_reduce(self._group, tensor, how):
-            return self._work([refcomm.all_reduce(tensor, how, self._on, is_async(opts))], [tensor])
+        else:
+            return self._work([self._call(ops.ALL_REDUCE, tensor, tensor, is_async(opts), how)], [tensor])
         return self._work([], [tensor])
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> TorchWork:
@@ -62,76 +65,80 @@ class TorchGroup(dist.ProcessGroup):  # type: ignore[misc]
         alike: dict[torch.dtype, list[Tensor]] = {}
         for tensor in tensors:
             alike.setdefault(tensor.dtype, []).append(tensor)
-        calls = [refcomm.all_reduce_coalesced(part, how, self._on, is_async(opts)) for part in alike.values()]
+        calls = [self._call(ops.ALL_REDUCE_COALESCED, part, part, is_async(opts), how) for part in alike.values()]
         return self._work(calls, tensors)
 
     def reduce(self, tensors: Any, opts: Any = None, op: Any = None, *, root: int | None = None) -> TorchWork:
         tensor, root, (how, factor) = one(tensors), root_of(opts, root), reduction_of(opts, op)
         if factor is None:
-            return self._work([refcomm.reduce(tensor, None, how, self._on, is_async(opts), root)], [tensor])
-        refcomm.reduce(scaled := _scaled(tensor, factor), None, how, self._on, False, root)
+            return self._work([self._call(ops.REDUCE, tensor, tensor, is_async(opts), how, root)], [tensor])
+        self._call(ops.REDUCE, scaled := _scaled(tensor, factor), scaled, False, how, root)
         if root == self._group.rank:
             tensor.detach().copy_(scaled)
         return self._work([], [tensor])
 
     def broadcast(self, tensors: Any, opts: Any = None, *, root: int | None = None) -> TorchWork:
         tensor = one(tensors)
-        return self._work([refcomm.broadcast(tensor, None, self._on, is_async(opts), root_of(opts, root))], [tensor])
+        return self._work(
+            [self._call(ops.BROADCAST, tensor, tensor, is_async(opts), None, root_of(opts, root))], [tensor]
+        )
 
     def allgather(self, output_tensors: Any, input_tensors: Any, opts: Any = None) -> TorchWork:
         outputs = several(output_tensors)
-        return self._work([refcomm.all_gather(outputs, one(input_tensors), self._on, is_async(opts))], outputs)
+        return self._work([self._call(ops.ALL_GATHER, one(input_tensors), outputs, is_async(opts))], outputs)
 
     def allgather_coalesced(self, output_lists: Sequence[Tensors], input_list: Tensors, opts: Any = None) -> TorchWork:
-        rows = [several(row) for row in output_lists]
-        call = refcomm.all_gather_coalesced(rows, several(input_list), self._on, is_async(opts))
-        return self._work([call], [tensor for row in rows for tensor in row])
+        inputs = several(input_list)
+        outputs = joined_rows([several(row) for row in output_lists], inputs, self._on)
+        return self._work([self._call(ops.ALL_GATHER_COALESCED, inputs, outputs, is_async(opts))], outputs)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> TorchWork:
         return self.all_gather_single_coalesced([output], [input], opts)
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> TorchWork:
-        pairs = list(zip(several(outputs), several(inputs), strict=True))
-        return self._work([refcomm.all_gather_single(*pair, self._on, is_async(opts)) for pair in pairs], outputs)
+        pairs = list(zip(several(inputs), several(outputs), strict=True))
+        return self._work([self._call(ops.ALL_GATHER_SINGLE, *pair, is_async(opts)) for pair in pairs], outputs)
 
     def gather(
         self, output_tensors: Any, input_tensors: Any, opts: Any = None, *, root: int | None = None
     ) -> TorchWork:
         outputs = several(output_tensors)
-        call = refcomm.gather(one(input_tensors), outputs or None, None, self._on, is_async(opts), root_of(opts, root))
+        call = self._call(ops.GATHER, one(input_tensors), outputs, is_async(opts), None, root_of(opts, root))
         return self._work([call], outputs)
 
     def scatter(
         self, output_tensors: Any, input_tensors: Any, opts: Any = None, *, root: int | None = None
     ) -> TorchWork:
-        output, inputs = one(output_tensors), several(input_tensors) or None
-        call = refcomm.scatter(output, inputs, None, self._on, is_async(opts), root_of(opts, root))
+        output, inputs = one(output_tensors), several(input_tensors)
+        call = self._call(ops.SCATTER, inputs, output, is_async(opts), None, root_of(opts, root))
         return self._work([call], [output])
 
     def reduce_scatter(self, output_tensors: Any, input_tensors: Any, opts: Any = None, *, op: Any = None) -> TorchWork:
         output, (how, factor) = one(output_tensors), reduction_of(opts, op)
         inputs = [_scaled(tensor, factor) for tensor in several(input_tensors)]
-        return self._work([refcomm.reduce_scatter(output, inputs, how, self._on, is_async(opts))], [output])
+        return self._work([self._call(ops.REDUCE_SCATTER, inputs, output, is_async(opts), how)], [output])
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> TorchWork:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> TorchWork:
         how, factor = reduction_of(opts, None)
-        pairs = list(zip(several(outputs), (_scaled(tensor, factor) for tensor in several(inputs)), strict=True))
-        calls = [refcomm.reduce_scatter_single(*pair, how, self._on, is_async(opts)) for pair in pairs]
+        pairs = list(zip((_scaled(tensor, factor) for tensor in several(inputs)), several(outputs), strict=True))
+        calls = [self._call(ops.REDUCE_SCATTER_SINGLE, *pair, is_async(opts), how) for pair in pairs]
         return self._work(calls, outputs)
 
     def alltoall(self, output_tensors: Tensors, input_tensors: Tensors, opts: Any = None) -> TorchWork:
         outputs = several(output_tensors)
-        return self._work([refcomm.all_to_all(outputs, several(input_tensors), self._on, is_async(opts))], outputs)
+        return self._work([self._call(ops.ALL_TO_ALL, several(input_tensors), outputs, is_async(opts))], outputs)
 
     def all_to_all_single(
         self, output: Tensor, input: Tensor, output_split_sizes: Any, input_split_sizes: Any, opts: Any = None
     ) -> TorchWork:
-        call = refcomm.all_to_all_single(
-            plain(output), plain(input), output_split_sizes, input_split_sizes, self._on, is_async(opts)
+        splits = (
+            parse_splits(input_split_sizes, "input_split_sizes"),
+            parse_splits(output_split_sizes, "output_split_sizes"),
         )
+        call = self._call(ops.ALL_TO_ALL_SINGLE, plain(input), plain(output), is_async(opts), None, None, splits)
         return self._work([call], [output])
 
     _allgather_base = all_gather_single
@@ -149,20 +156,24 @@ class TorchGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> TorchWork:
         tensor = one(tensors)
-        return self._work([self._message(refcomm.isend, tensor, dstRank, tag)], [tensor])
+        return self._work([self._message(ops.SEND, tensor, dstRank, tag)], [tensor])
 
     def recv(self, tensors: Tensors, srcRank: int | None, tag: int) -> TorchWork:
         tensor = one(tensors)
-        return self._work([self._message(refcomm.irecv, tensor, srcRank, tag)], [tensor])
+        return self._work([self._message(ops.RECV, tensor, srcRank, tag)], [tensor])
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> TorchWork:
         return self.recv(tensors, None, tag)
 
-    def _message(self, post: Any, tensor: Tensor, peer: int | None, tag: int) -> Work | None:
-        if peer != self._group.rank:
-            return post(tensor, None, self._on, tag, peer)  # type: ignore[no-any-return]
+    def _call(
+        self, op: Op, send: Any, recv: Any, async_op: bool, how: ReduceOp | None = None, root: int | None = None,
+        splits: Any = None,
+    ) -> Work | None:  # fmt: skip
+        return collective(_by_count(op), self._on, send, recv, async_op, None, how, None, root, splits)
+
+    def _message(self, op: Op, tensor: Tensor, peer: int | None, tag: int) -> Any:
         # PyTorch hands over a batch one member at a time, and a batch may hold a message to this rank itself.
-        return _message_to_self(self._group, post is refcomm.isend, tensor, tag)
+        return message(op, self._on, tensor, None, peer, tag, True, to_self=peer == self._group.rank)
 
     def _start_coalescing(self, device: torch.device) -> None:
         self._batch = []
@@ -178,17 +189,22 @@ class TorchGroup(dist.ProcessGroup):  # type: ignore[misc]
         return work
 
     def shutdown(self) -> None:
-        group, error = self._group, sys.exc_info()[1]
-        if group.runtime is not current.runtime or group.counters.closed:
-            return
         # Leaving a subgroup waits for its calls, which a rank on its way out with an exception must not.
-        if group is group.runtime.world or error is None:
+        if self._is_live() and (self._group is current.require().world or sys.exc_info()[1] is None):
             refcomm.destroy_process_group(self._on)
 
-    abort = shutdown
+    def abort(self) -> None:
+        if self._is_live():
+            runtime = current.require()
+            for group in runtime.groups.copy() if self._group is runtime.world else [self._group]:
+                runtime.abort_group(group)
+            refcomm.destroy_process_group(self._on)
+
+    def _is_live(self) -> bool:
+        return self._group.context is current.runtime and not self._group.counters.closed
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._group.counters.timeout = seconds(timeout)
+        self._group.context.tracker.set_timeout(self._group.counters, seconds(timeout))
 
     @property
     def _device_types(self) -> list[torch.device]:
@@ -217,12 +233,10 @@ class TorchGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._desc = desc
 
 
-def _message_to_self(group: Group, is_send: bool, tensor: Tensor, tag: int) -> Work | None:
-    data = adopt(tensor, "tensor", not is_send)
-    if is_send:
-        return group.send(group.message_plan(ops.SEND, data), data, group.rank, tag, True)
-    work = group.receive(group.message_plan(ops.RECV, data), lambda _: data, (data,), group.rank, tag, True)
-    return cast(Work, work)
+@cache
+def _by_count(op: Op) -> Op:
+    """PyTorch's callers pass any shapes with the right number of elements. refcomm's own calls stay strict."""
+    return replace(op, by_count=True)
 
 
 def _scaled(tensor: Tensor, factor: float | Tensor | None) -> Tensor:

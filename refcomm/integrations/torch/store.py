@@ -15,6 +15,7 @@ import torch.distributed as dist
 from refcomm.core.group import Group
 from refcomm.core.progress import keep_for_ever
 from refcomm.integrations.torch.errors import DistStoreError
+from refcomm.runtime.world import current
 from refcomm.watchdog.threads import start_thread
 
 if TYPE_CHECKING:
@@ -30,15 +31,15 @@ class MpiStore(dist.Store):  # type: ignore[misc]
     def __init__(self, group: Group) -> None:
         super().__init__()
         self._group = group
-        self._comm = group.setting.team.control.Dup()
+        self._comm = group.team.control.Dup()
         self._table = _Table()
         self._asking = threading.Lock()
         self._asked = 0
         self._closed = False
-        serves = group.rank == 0 and group.size > 1 and group.watchdog.threaded
+        serves = group.rank == 0 and group.size > 1 and group.context.watchdog.threaded
         self._server = start_thread("store", self._serve) if serves else None
         # This also keeps the object alive, which a PrefixStore around it does not.
-        self._close_run, group.watchdog.on_closed = group.watchdog.on_closed, self._close
+        current.require().closers.append(self._close)
 
     def set(self, key: str, value: str | bytes) -> None:
         self._ask("set", key, _bytes(value))
@@ -89,10 +90,10 @@ class MpiStore(dist.Store):  # type: ignore[misc]
         return (self.timeout if timeout is None else timeout).total_seconds() or math.inf
 
     def _ask(self, *question: object) -> Any:
-        self._group.ensure_usable_here()
+        self._group.context.ensure_usable_here()
         if self._closed:
             raise DistStoreError("the store has closed, with the process group that it was made for")
-        if self._group.size > 1 and not self._group.watchdog.threaded:
+        if self._group.size > 1 and not self._group.context.watchdog.threaded:
             raise DistStoreError('the store of "mpi://" needs MPI to run with THREAD_MULTIPLE')
         answer = self._table.answer(question) if self._group.rank == 0 else self._ask_server(question)
         if isinstance(answer, ValueError):
@@ -134,7 +135,6 @@ class MpiStore(dist.Store):  # type: ignore[misc]
             self._server.join()
         if clean:
             self._comm.Free()
-        self._close_run(clean)
 
 
 class _Table:

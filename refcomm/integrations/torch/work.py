@@ -62,7 +62,7 @@ class TorchWork(dist.Work):  # type: ignore[misc]
         """A rank in the group, as PyTorch's callers expect."""
         if len(self.calls) != 1:
             raise ValueError("source_rank: expected the Work of one receive")
-        return self.calls[0]._group.group_ranks[self.calls[0].source_rank()]
+        return self.calls[0]._call.counters.ranks.index(self.calls[0].source_rank())
 
     _source_rank = source_rank
 
@@ -70,7 +70,7 @@ class TorchWork(dist.Work):  # type: ignore[misc]
         caller = sys._getframe().f_back
         # C++ leaves no frame, so the caller then seems to be a function that never mentions this method.
         from_python = caller is not None and "get_future" in caller.f_code.co_names
-        in_background = all(call._group.watchdog.threaded for call in self.calls)
+        in_background = all(call._call.context.watchdog.threaded for call in self.calls)
         if from_python and not _in_ddp_hook(caller):
             if not in_background:
                 self.wait()
@@ -134,8 +134,8 @@ class TorchFuture(torch.futures.Future):  # type: ignore[misc]
 
     def _outcome(self) -> list[torch.Tensor]:
         for call in self._work.calls:
-            if call._error is not None:
-                raise call._error
+            if call._call.error is not None:
+                raise call._call.error
         return list(self._work.outputs)
 
     def _settle(self, compute: Callable[[], object]) -> None:

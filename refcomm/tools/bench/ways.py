@@ -16,12 +16,15 @@ from refcomm import ops
 from refcomm.buffers.dtypes import NATIVE, Array
 from refcomm.ops import ReduceOp
 from refcomm.tools.bench.cases import PING_PONG, Case
+from refcomm.tracker.sites import count_as_program
 
 # Makes the call that many times.
 Way = Callable[[int], None]
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
 
 _MPI_OPS = {ReduceOp.SUM: MPI.SUM, ReduceOp.PRODUCT: MPI.PROD, ReduceOp.MIN: MPI.MIN, ReduceOp.MAX: MPI.MAX}
+
+count_as_program(__file__)
 
 
 def with_refcomm(case: Case, send: Array | None, recv: Array | None, is_async: bool) -> Way:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import struct
 import sys
 from ctypes import (
     CFUNCTYPE,
@@ -22,6 +23,8 @@ from ctypes import (
     c_void_p,
 )
 from pathlib import Path
+
+from refcomm.transports.base import TransportError
 
 # The versions whose structs are the ones below.
 KNOWN_VERSIONS = ((1, 8),)
@@ -122,6 +125,10 @@ class BufferSide(Union):
     _fields_ = (("info", CollBufferInfo), ("info_v", CollBufferInfoV))
 
 
+# The same two, for packing in one call, because setting ctypes fields one by one is slow.
+INFO, INFO_V = struct.Struct("PQQi"), struct.Struct("PPPQi")
+
+
 class CollArgs(Structure):
     _fields_ = (
         ("mask", c_uint64),
@@ -142,7 +149,7 @@ class CollArgs(Structure):
     )
 
 
-class UccError(RuntimeError):
+class UccError(TransportError):
     """libucc cannot be used, or has returned an error."""
 
 

@@ -1,4 +1,4 @@
-"""A line's third call takes the shortcut, which must be like the general path in all but its speed."""
+"""A call that is made again reuses its plan, which must change nothing but its speed."""
 
 import functools
 import time
@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import refcomm as dist
-from refcomm.core.group import Group
 from tests.spmd import oracle
 from tests.spmd.calls import MOVING, REDUCING, Call
 
@@ -15,19 +14,6 @@ REGULAR = [name for name in REDUCING + MOVING if not name.endswith(("uneven", "s
 pytestmark = pytest.mark.filterwarnings("error")
 dense = functools.partial(oracle.Held, library="numpy")
 strided = functools.partial(oracle.Held, layout="strided", library="numpy")
-
-
-@pytest.fixture
-def general(monkeypatch):
-    """The calls that have begun on the general path."""
-    calls = []
-
-    def spy(method):
-        return lambda *arguments: calls.append(method) or method(*arguments)
-
-    for name in ("run", "send", "receive"):
-        monkeypatch.setattr(Group, name, spy(getattr(Group, name)))
-    return calls
 
 
 @pytest.fixture
@@ -42,18 +28,17 @@ def repeated(name, dtype, shape, op="SUM", root=0, group=None, hold=dense):
 
 
 @pytest.mark.parametrize("name", REGULAR)
-def test_every_collective_has_one(name, general, fresh, size):
+def test_every_collective_is_planned_once(name, fresh, size):
     cases = [("float32", (2, 3), "SUM"), ("complex128", (), "AVG"), ("int64", (1,), "MAX")]
     cases += [] if name in REDUCING else [("bool", (3,), "SUM"), ("float16", (), "SUM")]
     for root, (dtype, shape, op) in enumerate(cases):
-        general.clear()
         repeated(name, dtype, shape, op, root % size, fresh)
-        assert len(general) == 2
+        assert len(fresh._group.plans) == root + 1
 
 
 @pytest.mark.brief
 @pytest.mark.parametrize("name", REDUCING + MOVING)
-def test_peers_may_be_on_either_path(name, rank):
+def test_peers_may_differ_in_layout(name, rank):
     for odd in (0, 1):
         repeated(name, "float64", (3, 2), "AVG", hold=strided if rank % 2 == odd else dense)
     for turn in range(4):
@@ -62,7 +47,7 @@ def test_peers_may_be_on_either_path(name, rank):
 
 @pytest.mark.large
 @pytest.mark.parametrize("name", REDUCING + MOVING)
-def test_peers_may_be_on_either_path_with_large_shares(name, rank):
+def test_peers_may_differ_in_layout_with_large_shares(name, rank):
     for length in (2**12, 2**12 + 1, 2**18 + 1):
         for odd in (0, 1):
             repeated(name, "float32", (length,), hold=strided if rank % 2 == odd else dense)
@@ -81,15 +66,14 @@ def test_lists_may_overlap_the_other_side(length, rank, size):
         assert all((share == 10 * peer + rank).all() for peer, share in enumerate(shares[::-1]))
 
 
-def test_the_barrier_and_the_older_names(general, fresh, rank, size):
-    general.clear()
+def test_the_barrier_and_the_older_names(fresh, rank, size):
     for turn in range(4):
         whole, share = np.zeros(size), np.zeros(1)
         dist.barrier(fresh)
         dist.all_gather_into_tensor(whole, np.array([rank + turn], float), fresh)
         dist.reduce_scatter_tensor(share, whole, group=fresh)
         assert share == size * (rank + turn)
-    assert len(general) == 6
+    assert len(fresh._group.plans) == 3
 
 
 def test_a_late_peer_is_waited_for(rank, size):
@@ -104,7 +88,7 @@ def test_a_late_peer_is_waited_for(rank, size):
 def test_a_mismatch_changes_nothing(rank, size):
     if size == 1:
         return
-    # Both of the last rank's calls have shortcuts by the time that they meet each other's.
+    # Both of the last rank's calls have plans by the time that they meet each other's.
     for length, odd in [(2, 2)] * 3 + [(3, 3)] * 3 + [(2, 3), (2, 2)]:
         own = odd if rank == size - 1 else length
         shares, outcome = [np.zeros(own) for _ in range(size)], None
@@ -152,8 +136,7 @@ def test_the_entries_are_alike(fresh, rank, partner):
     ("dtype", "shape"),
     [("f2", ()), ("c8", (2, 3)), ("u1", (1024,)), ("u1", (1025,)), ("i8", (99_999,))],
 )
-def test_messages(dtype, shape, general, fresh, rank, partner):
-    general.clear()
+def test_messages(dtype, shape, fresh, rank, partner):
     for turn, delay in enumerate([0, 0, 0, 0, 0.02, -0.02] if partner is not None else []):
         sent, received = oracle.values(turn, np.dtype(dtype), shape), np.zeros(shape, dtype)
         time.sleep(max(0, delay if rank % 2 else -delay))
@@ -162,7 +145,7 @@ def test_messages(dtype, shape, general, fresh, rank, partner):
             oracle.assert_same(received, sent)
         else:
             dist.send(sent, partner, fresh, turn)
-    assert len(general) == (0 if partner is None else 2)
+    assert len(fresh._group.plans) == (partner is not None)
 
 
 @pytest.mark.parametrize("length", [2, 5000])

@@ -1,0 +1,137 @@
+"""The collectives that only move data: in one call of the library, or where shares are large, pair by pair."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from refcomm.algorithms.routing import Route
+from refcomm.algorithms.task import Task
+from refcomm.algorithms.wrappers import apart, nothing, packed, segmented
+from refcomm.buffers.blocks import Blocks, copy_to, to_read, to_write
+from refcomm.transports.base import Arguments, Counts, Start, Steps
+
+# A peer, and the offset and length of its share.
+Share = tuple[int, int, int]
+
+# The most that one library call moves to one peer when data goes piece by piece.
+CHUNK_BYTES = 16 << 20
+# From this size on, copying separate arrays into one costs more than sending each by itself.
+_PACK_LIMIT = 16 << 10
+_COUNT_LIMIT = 2**31 - 1
+_COLLECTIVE_TAG = 0
+
+
+def bind_movement(route: Route, task: Task) -> Start:
+    pattern, counts, storage = task.pattern, task.counts, task.dtype.storage
+    if pattern == "broadcast":
+        return in_chunks(
+            route.bind(Arguments(pattern, storage, None, task.root)), route, storage, counts[0], task.is_flat
+        )
+    if not task.all_alike:
+        return apart(_exchange_unevenly(route, task), route.space)
+    longest, limit = max(counts), _PACK_LIMIT if task.listed else CHUNK_BYTES
+    if not longest:
+        return nothing
+    is_even = min(counts) == longest
+    too_large = sum(counts) * storage.itemsize > _COUNT_LIMIT or longest * storage.itemsize > limit
+    if (too_large and route.is_mpi) or (not is_even and pattern != "all_gather"):
+        return apart(_by_pairs(route, storage, *_shares_by_pattern(task, route.team.rank)), route.space)
+    start = route.bind(Arguments(pattern, storage, None, task.root, None, None if is_even else counts))
+    return _in_one_call(start, route, task)
+
+
+def in_chunks(start: Start, route: Route, storage: np.dtype[Any], count: int, is_flat: bool) -> Start:
+    """For a call that moves one array."""
+    length = _chunk_length(storage)
+    return segmented(start if is_flat else packed(start), count, (length, length), ahead=route.gpu is not None)
+
+
+def _in_one_call(start: Start, route: Route, task: Task) -> Start:
+    """A packed copy overlaps nothing, so `apart` is needed only where neither side has one."""
+    return apart(start, route.space) if task.is_flat else packed(start)
+
+
+def _chunk_length(storage: np.dtype[Any]) -> int:
+    return max(1, CHUNK_BYTES // storage.itemsize)
+
+
+def _shares(counts: Counts) -> list[Share]:
+    return list(zip(itertools.count(), itertools.accumulate(counts, initial=0), counts, strict=False))
+
+
+def _shares_by_pattern(task: Task, rank: int) -> tuple[list[Share], list[Share]]:
+    """What this rank sends, and what it receives."""
+    everyones, own = _shares(task.counts), task.counts[rank]
+    if task.pattern == "all_to_all":
+        return everyones, _shares(task.expects)
+    if task.pattern == "all_gather":
+        return [(peer, 0, own) for peer, _, _ in everyones], everyones
+    sides = [(task.root, 0, own)], everyones if rank == task.root else []
+    return sides if task.pattern == "gather" else sides[::-1]
+
+
+def _exchange_unevenly(route: Route, task: Task) -> Start:
+    """Only the two ranks of a pair know its size, so each pair chooses: together if small, by itself if not."""
+    storage, sides = task.dtype.storage, (task.counts, task.expects)
+    limit = min(_PACK_LIMIT, _COUNT_LIMIT // len(task.counts)) // storage.itemsize
+    if not route.is_mpi or max(*task.counts, *task.expects) <= limit:
+        return packed(route.bind(Arguments("all_to_all", storage, None, 0, *sides)))
+    small = [[count if count <= limit else 0 for count in side] for side in sides]
+    together = route.bind(Arguments("all_to_all", storage, None, 0, small[0], small[1]))
+    singly = _by_pairs(route, storage, *([share for share in _shares(side) if share[2] > limit] for side in sides))
+    # For each small share: where it lies in the user's elements, and where in the packed ones.
+    outward, inward = (
+        [
+            (slice(at, at + n), slice(to, to + n))
+            for (_, at, _), (_, to, n) in zip(*map(_shares, pair), strict=True)
+            if n
+        ]
+        for pair in zip(sides, small, strict=True)
+    )
+
+    def run(send: Any, recv: Any, blocking: bool) -> Steps:
+        source, target = route.space.empty(sum(small[0]), storage), route.space.empty(sum(small[1]), storage)
+        for share, place in outward:
+            copy_to(send[share], source[place])
+        yield from together(source, target, blocking)
+        for share, place in inward:
+            recv[share][...] = target[place]
+        yield from singly(send, recv, blocking)
+
+    return run
+
+
+def _by_pairs(route: Route, storage: np.dtype[Any], sends: Sequence[Share], recvs: Sequence[Share]) -> Start:
+    """Each share by itself, a chunk at a time. This has no limit of size, and copies no dense array."""
+    length, rank, rounds = _chunk_length(storage), route.team.rank, []
+    for first in range(0, max([share[2] for share in (*sends, *recvs)], default=0), length):
+        outgoing, incoming = (
+            {peer: (at + first, at + min(count, first + length)) for peer, at, count in side if count > first}
+            for side in (sends, recvs)
+        )
+        # MPICH takes twice as long as NumPy to copy a rank's own share.
+        own = (outgoing.pop(rank), incoming.pop(rank)) if rank in outgoing and not route.gpu else None
+        exchange = route.messages(
+            route.team.mpi.bind_exchange(storage, list(outgoing), list(incoming), _COLLECTIVE_TAG)
+        )
+        rounds.append((exchange, list(outgoing.values()), list(incoming.values()), own))
+
+    def run(send: Any, recv: Any, blocking: bool) -> Steps:
+        for exchange, outgoing, incoming, own in rounds:
+            # An all_gather sends every rank the same stretch, which is packed once.
+            sources = {span: to_read(send[span[0] : span[1]]) for span in set(outgoing)}
+            parts = [recv[start:stop] for start, stop in incoming]
+            targets = list(map(to_write, parts))
+            steps = exchange([sources[span] for span in outgoing], targets, blocking and own is None)
+            if own is not None:
+                recv[own[1][0] : own[1][1]][...] = to_read(send[own[0][0] : own[0][1]])
+            yield from steps
+            for part, target in zip(parts, targets, strict=True):
+                if isinstance(part, Blocks):
+                    part[...] = target
+
+    return run

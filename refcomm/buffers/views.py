@@ -1,0 +1,182 @@
+"""The view of whatever the user passed, or why it is not an array. Each type of array has one adapter."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from refcomm.buffers import device, dtypes, foreign
+from refcomm.buffers.blocks import HOST, Blocks, Form, View, arrays_of
+from refcomm.buffers.dtypes import NATIVE, Array, DType
+
+# Takes the array, the argument's name for errors, and whether the call writes to it.
+Adapter = Callable[[Any, str, bool], View]
+_TYPES_KEPT = 1024
+
+
+class Wrapper:
+    """An array that is its own adapter, because it has to hear of the calls on it."""
+
+    __slots__ = ()
+
+    def _view(self, name: str, writable: bool) -> View:
+        raise NotImplementedError
+
+
+class Loan:
+    """The owner in a wrapper's view. `inner` is that in the view of the array inside."""
+
+    __slots__ = ("inner",)
+    inner: object
+
+    def lend_to(self, call: Any) -> None:
+        """The call has returned to the program, and may still be pending."""
+        raise NotImplementedError
+
+
+class _Adapters(dict[type, Adapter]):
+    def __missing__(self, kind: type) -> Adapter:
+        if len(self) >= _TYPES_KEPT:
+            self.clear()
+        adapter: Adapter = _view_anything
+        if kind is np.ndarray:
+            adapter = _view_ndarray
+        elif issubclass(kind, Wrapper):
+            adapter = kind._view
+        elif issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
+            adapter = _view_tensor
+        self[kind] = adapter
+        return adapter
+
+
+ADAPTERS = _Adapters()
+
+
+def view_list(values: Any, name: str, writable: bool) -> tuple[tuple[Form, ...], Any, object]:
+    """As an adapter, but with a form for each array. The elements are None for an empty list."""
+    if not isinstance(values, (list, tuple)):
+        raise TypeError(f"{name}: expected a list of arrays, got {type(values).__name__}")
+    forms: list[Form] = []
+    arrays, flat, owners = [], [], []
+    for value in values:
+        form, elements, owner = ADAPTERS[type(value)](value, f"{name}[{len(forms)}]", writable)
+        forms.append(form)
+        arrays += arrays_of(elements)
+        flat.append(form[3])
+        owners.append(owner)
+    if len(forms) < 2:
+        return tuple(forms), elements if forms else None, owners
+    return tuple(forms), Blocks(arrays, flat, form[0].storage, form[2]), owners
+
+
+def owners_in(owner: object) -> Iterator[object]:
+    """Those of all the arrays in a view, or in a list of views."""
+    if isinstance(owner, (list, tuple)):
+        for item in filter(None, owner):
+            yield from owners_in(item)
+    elif owner is not None:
+        yield owner
+        if isinstance(owner, Loan):
+            yield from owners_in(owner.inner)
+
+
+def _view_ndarray(array: Array, name: str, writable: bool) -> View:
+    if array.flags.carray and (dtype := NATIVE.get(array.dtype)) is not None:
+        return (dtype, array.shape, HOST, True), array if array.ndim == 1 else array.ravel(), None
+    return _of_numpy(array, name, writable, array)
+
+
+def _view_tensor(tensor: Any, name: str, writable: bool) -> View:
+    try:
+        if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+            found = _dense_at(tensor.data_ptr(), tensor.dtype, tensor.shape)
+            if found is not None:
+                # A tensor's .data can be replaced while a call is pending, so hold the storage itself.
+                return found[0], found[1], tensor.untyped_storage()
+    except RuntimeError:
+        # Sparse and nested tensors refuse these questions, and get their proper error below.
+        pass
+    memory = foreign.of_torch(tensor, name, writable)
+    if memory.device.startswith("cuda"):
+        return _checked(device.of_torch(tensor, memory), name, writable, tensor)
+    return _of_memory(memory, name, writable, tensor)
+
+
+@lru_cache(maxsize=1024)
+def _dense_at(pointer: int, torch_dtype: Any, shape: tuple[int, ...]) -> tuple[Form, Array] | None:
+    """The array keeps nothing alive, so it is right for whichever tensor lies there now."""
+    dtype = dtypes.named(str(torch_dtype).removeprefix("torch."), torch_dtype.itemsize)
+    if not pointer or dtype.kind == "V" or pointer % torch_dtype.itemsize:
+        return None
+    array = np.asarray(foreign.Memory(pointer, tuple(shape), None, dtype, "cpu", False, None))
+    return (dtype, array.shape, HOST, True), array.ravel()
+
+
+def _view_anything(value: Any, name: str, writable: bool) -> View:
+    if isinstance(value, np.generic) and writable:
+        raise TypeError(f"{name}: expected an array that can be written, got a NumPy scalar; use np.array(x)")
+    if isinstance(value, (np.ndarray, np.generic)):
+        if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
+            raise TypeError(f"{name}: expected a plain array, got a masked one, whose mask would be lost")
+        return _of_numpy(np.asarray(value), name, writable, value)
+    has_dlpack = hasattr(value, "__dlpack__")
+    # An interface before version 3 does not name its stream, and DLPack does.
+    interface = getattr(value, "__cuda_array_interface__", None)
+    if interface is not None and (interface["version"] >= 3 or not has_dlpack):
+        return _checked(device.of_interface(value, interface, name), name, writable, value)
+    if has_dlpack and (index := foreign.dlpack_gpu(value)) is not None:
+        return _checked(device.of_dlpack(value, index, name), name, writable, value)
+    try:
+        array = np.asarray(memoryview(value))
+    except (BufferError, TypeError, ValueError):
+        if has_dlpack:
+            return _of_memory(foreign.of_dlpack(value, name), name, writable, value)
+        expected = "an array (NumPy, CuPy, PyTorch, buffer protocol or DLPack)"
+        raise TypeError(f"{name}: expected {expected}, got {type(value).__name__}") from None
+    return _of_numpy(array, name, writable, value)
+
+
+def _of_numpy(array: Array, name: str, writable: bool, source: object) -> View:
+    if array.dtype.hasobject or not array.itemsize:
+        raise TypeError(f"{name}: expected elements of a fixed size, got dtype {array.dtype}; use the object calls")
+    dtype = dtypes.of_numpy(array.dtype)
+    if array.dtype.type.__module__.startswith("ml_dtypes"):
+        array = array.view(dtype.storage if array.dtype.isnative else dtype.storage.newbyteorder())
+    return _of_host(array, dtype, name, writable, source)
+
+
+def _of_memory(memory: foreign.Memory, name: str, writable: bool, source: object) -> View:
+    if memory.device != "cpu":
+        raise TypeError(f"{name}: expected an array in host or CUDA memory, got one on {memory.device}")
+    return _of_host(np.asarray(memory), memory.dtype, name, writable, source)
+
+
+def _of_host(array: Array, dtype: DType, name: str, writable: bool, source: object) -> View:
+    if writable:
+        _expect_writable(array, name, source)
+    is_dense = array.flags.c_contiguous and array.flags.aligned and array.dtype == dtype.storage
+    elements = array.ravel() if is_dense else Blocks([array], [False], dtype.storage, HOST)
+    return (dtype, array.shape, HOST, is_dense), elements, None
+
+
+def _checked(view: View, name: str, writable: bool, source: object) -> View:
+    if writable and isinstance(producer := view[2], device.Producer):
+        _expect_writable(np.asarray(producer.memory), name, source)
+    return view
+
+
+def _expect_writable(array: Array, name: str, source: object) -> None:
+    if not array.flags.writeable:
+        raise ValueError(f"{name}: expected an array that can be written, got a read-only {type(source).__name__}")
+    if array.flags.c_contiguous:
+        return
+    # The strides of a broadcast view crowd more elements into a span than it holds.
+    span = count = array.itemsize
+    for step, length in sorted((abs(step), length) for step, length in zip(array.strides, array.shape, strict=True)):
+        span, count = span + step * (length - 1), count * length
+        if count > span:
+            raise ValueError(f"{name}: expected an array that can be written, got one whose elements share memory")

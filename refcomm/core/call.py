@@ -1,0 +1,336 @@
+"""A call from the moment that it has been numbered: run on its caller's stack, or left pending if it has to wait.
+
+Like the tracker, this takes no lock, since a finalizer or a signal handler may call refcomm between any two steps.
+"""
+
+from __future__ import annotations
+
+import gc
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from threading import get_ident
+from typing import Any
+
+from refcomm.analysis.stalls import STALL_AGE
+from refcomm.core.context import Context
+from refcomm.core.progress import keep_for_ever
+from refcomm.errors import DistBackendError, DistError
+from refcomm.records.layout import BLOCKED, BOUNDED, POLLED
+from refcomm.tracker.counters import GroupCounters
+from refcomm.tracker.entries import CallRecord
+from refcomm.transports.base import Check, Never, Request
+from refcomm.watchdog.threads import is_own_thread
+
+_FOR_EVER = 1 << 62
+_BRIEFLY = range(20)
+
+
+class Abandoned(Exception):
+    """The peers gave up on a call before this rank came to it."""
+
+
+class Queue:
+    """A group's collectives, which run one at a time in the order of their numbers."""
+
+    def __init__(self, context: Context, counters: GroupCounters, check: Check) -> None:
+        self._context, self._counters, self.check = context, counters, check
+        self.turn = counters.collectives + 1
+        # By number. A call that runs on its caller's stack is not among them.
+        self.pending: dict[int, Call] = {}
+
+    def head(self) -> Call | None:
+        if self._counters.failure is None:
+            return self.pending.get(self.turn)
+        # On a broken group they only fail, and one that was interrupted may have left a gap.
+        return (
+            next(iter(self.pending.copy().values()), None) if self.turn not in self.pending else self.pending[self.turn]
+        )
+
+    def wake_head(self) -> None:
+        if (head := self.head()) is not None:
+            head.turn = time.monotonic_ns()
+            self._context.progress.add(head)
+
+    def refuse_reentry(self) -> None:
+        """A finalizer's or a handler's collective would wait for ever behind one that it has interrupted."""
+        thread, head = get_ident(), self.head()
+        is_blocked = head is not None and head.is_stepping and head.thread == thread
+        if not is_blocked and len(self.pending) <= self._counters.collectives - self.turn:
+            calls = [call for call in self._context.tracker.open_entries() if isinstance(call, Call)]
+            is_blocked = any(call.queue is self and call.steps is None and call.site.thread == thread for call in calls)
+        if is_blocked:
+            raise DistBackendError(
+                f"a collective on {self._counters.about} was called or awaited inside another on the same thread, as "
+                "from a signal handler or a finalizer. Let that set a flag, and make the call from the program's loop"
+            )
+
+
+class Call(CallRecord):
+    """Whoever makes one sets `context`, `queue` and `kept`, has the tracker begin it, and then runs it or leaves it."""
+
+    context: Context
+    # None for a message.
+    queue: Queue | None
+    # What its steps need to stay alive.
+    kept: object
+    # For a receive, the sender's global rank.
+    source = -1
+
+    # All that follows is for a call that is pending.
+    steps: Iterator[Request] | None = None
+    request: Request | None = None
+    is_done = False
+    error: BaseException | None = None
+    # The arrays that it writes, as they were passed.
+    outputs: Sequence[Any] = ()
+    # The thread that is advancing it, if any, and whether that is between two requests, where nothing may enter.
+    thread = 0
+    is_stepping = False
+    # Called once it has ended.
+    callbacks: tuple[Callable[[], object], ...] = ()
+    # Whoever holds its future may be waiting where refcomm cannot see.
+    has_future = False
+    _is_sync = False
+    _steps_taken = 0
+    _waiters = 0
+    _is_watched = False
+    # A wait that begins before this moment carries on from the last one.
+    resumes_until = 0.0
+
+    def run(self, steps: Iterable[Request]) -> None:
+        """Make a synchronous call on the caller's stack. The caller must `give_up` if this raises."""
+        context = self.context
+        self.kept = self.kept, (steps := iter(steps))
+        for request in steps:
+            if not (request.Test() or context.progress.spin(request)):
+                # It may block inside the library, which only its own thread may do.
+                self.thread = get_ident()
+                self.run_pending(steps, request)
+                return
+        context.tracker.end(self)
+        if (queue := self.queue) is not None:
+            queue.turn += 1
+            if queue.pending:
+                queue.wake_head()
+
+    def run_pending(self, steps: Iterator[Request], request: Request | None = None) -> None:
+        """A synchronous call that has to wait. Once it has raised, the program owns its arrays, so it must stop."""
+        # The wait began with the call, so the record must not start it afresh.
+        self.request, self._is_sync, self._is_watched, self.resumes_until = request, True, True, math.inf
+        try:
+            self.leave_pending(steps)
+            self.wait()
+        except BaseException as raised:
+            if not self.is_done and self.steps is not None:
+                self._interrupt(raised)
+            raise
+        self.raise_error()
+
+    def leave_pending(self, steps: Iterator[Request]) -> None:
+        queue = self.queue
+        self.steps = steps
+        if queue is not None:
+            queue.pending[self.seq] = self
+            if self.seq != queue.turn and self.counters.failure is None:
+                self.turn = math.inf
+                return
+        self.advance()
+        if not self.is_done:
+            self.context.progress.add(self)
+
+    def first(self) -> Call:
+        return self if self.queue is None else self.queue.head() or self
+
+    def advance(self) -> bool:
+        """Testing a request may be entered again, by a finalizer or a handler that waits for this very call."""
+        thread, counters, moved = get_ident(), self.counters, False
+        earlier = self.thread
+        if (earlier and earlier != thread) or self.is_stepping:
+            return False
+        if self.is_done:
+            # It may have been added just as it ended.
+            self.context.progress.active.pop(self, None)
+            return False
+        if self.queue is not None and self.seq != self.queue.turn and counters.failure is None:
+            return False
+        self.thread = thread
+        try:
+            while not self.is_done:
+                taken, request = self._steps_taken, self.request
+                if request is not None and counters.failure is None and not request.Test():
+                    return moved
+                if taken == self._steps_taken:
+                    self._step()
+                moved = True
+        except BaseException as raised:
+            if not self.is_done:
+                self._step(raised)
+            if not isinstance(raised, Exception):
+                raise
+        finally:
+            self.thread = earlier
+            if self.is_done:
+                self.kept = None
+                if self.callbacks:
+                    self._call_back()
+        return True
+
+    def _step(self, raised: BaseException | None = None) -> None:
+        """Go on to the next request, or end the call.
+
+        A generator cannot be entered twice, so no finalizer may run meanwhile, if it could hold this call's Work.
+        """
+        global _collection_is_owed
+        self.is_stepping = True
+        self._steps_taken += 1
+        try:
+            if not self._is_sync:
+                _stepping[self] = None
+                if gc.isenabled():
+                    _collection_is_owed = True
+                    gc.disable()
+            if raised is not None or self.counters.failure is not None:
+                self._end(self._fail(raised))
+            elif (request := next(self.steps, None)) is None:  # type: ignore[arg-type]
+                self._end(None)
+            else:
+                self.request = request
+        finally:
+            self.is_stepping = False
+            _stepping.pop(self, None)
+            if _collection_is_owed and not _stepping:
+                _collection_is_owed = False
+                gc.enable()
+
+    def _end(self, error: BaseException | None) -> None:
+        """An interrupt may cut this short, and it is then called again."""
+        queue, context = self.queue, self.context
+        context.tracker.end(self, error is not None)
+        context.progress.active.pop(self, None)
+        self.error, self.is_done, self.request = error, True, None
+        if queue is not None:
+            if queue.turn == self.seq:
+                queue.turn += 1
+            if self.seq in queue.pending:
+                del queue.pending[self.seq]
+            if queue.pending:
+                queue.wake_head()
+
+    def _fail(self, raised: BaseException | None) -> BaseException:
+        """The logged error of a call that raised, or whose group broke if it did not."""
+        context, error = self.context, raised
+        if not isinstance(error, DistError):
+            keep_for_ever((self.kept, self.steps, self.request, raised))
+            cause = None if isinstance(raised, Abandoned) else raised
+            if cause is not None:
+                context.break_group(self, cause)
+            self._withdraw()
+            error = context.broken_error(self.counters, self.signature.spec, entered=True)
+            error.__cause__ = cause
+        context.log_failure(self, error)
+        return error
+
+    def _withdraw(self) -> None:
+        # A group's call number 0 makes its team, and has only borrowed the check.
+        if self.queue is not None and self.queue.turn == self.seq > 0:
+            self.queue.check.withdraw()
+
+    def give_up(self, raised: BaseException) -> None:
+        """End a call that has raised on its caller's stack. A handler can raise even with nothing left to end."""
+        if self.steps is not None:
+            if not self.is_done and self.first() is self:
+                self.context.progress.add(self)
+            return
+        if not self.is_open:
+            if hasattr(self, "seq"):
+                self._end(None)
+            return
+        error = self._fail(raised)
+        self._end(error)
+        self.context.hand_over(error, self.counters)
+        # An interrupt or a lack of memory stays what it is, on the rank where it happened.
+        if isinstance(raised, (Abandoned, *self.context.library_errors)):
+            raise error from error.__cause__
+
+    def _interrupt(self, raised: BaseException) -> None:
+        """A signal handler's exception has ended a synchronous call that was waiting."""
+        keep_for_ever(self.request)
+        self.request, self._steps_taken, self.thread = Never(), self._steps_taken + 1, 0
+        self._withdraw()
+        if time.monotonic_ns() - self.read("created") < 1e9 * STALL_AGE:
+            self.context.break_group(self, raised)
+        else:
+            # It was stalled, so the verdict on the group is to name who held it up.
+            self.expired = True
+            self.context.tracker.watch(self, BLOCKED)
+
+    def when_done(self, callback: Callable[[], object]) -> None:
+        added = (callback,)
+        self.callbacks += added
+        if self.is_done:
+            self._call_back()
+
+    def _call_back(self) -> None:
+        callbacks, self.callbacks = self.callbacks, ()
+        for callback in callbacks:
+            callback()
+
+    def wait(self, limit: float = math.inf) -> bool:
+        """Whether the call has ended within `limit` seconds."""
+        context = self.context
+        if not context.watchdog.threaded:
+            context.ensure_usable_here()
+        for _ in (None,) if context.progress.oversubscribed else _BRIEFLY:
+            if self.is_done or (self.advance() and self.is_done):
+                return True
+        if self.queue is not None:
+            self.queue.refuse_reentry()
+        elif self.is_stepping and self.thread == get_ident():
+            raise DistBackendError(
+                f"a {self.signature.spec.op} was awaited by a signal handler that has interrupted it. Let the handler "
+                "set a flag, and wait in the program's loop"
+            )
+        # A wait that gives up before the group would is a way out of any cycle.
+        self.watch(BOUNDED if limit < self.timeout or self.signature.spec.timeout else BLOCKED, 1)
+        began, is_beside_the_program = time.monotonic(), is_own_thread(get_ident())
+        context.callbacks += is_beside_the_program
+        try:
+            context.progress.wait(self, began + limit)
+        finally:
+            context.callbacks -= is_beside_the_program
+            # A loop of short waits is one long wait, unless the program spends more time on other things.
+            self.resumes_until = 2 * time.monotonic() - began
+            self.watch(POLLED, -1)
+        return self.is_done
+
+    def poll(self) -> bool:
+        """Whether the call has ended. Never blocks."""
+        if not self.is_done:
+            self.context.ensure_usable_here()
+            if not self.context.watchdog.threaded:
+                self.context.progress.sweep()
+            while self.first().advance() and not self.is_done:
+                pass
+            self.watch(POLLED)
+        return self.is_done
+
+    def raise_error(self) -> None:
+        if self.error is not None:
+            raise self.context.hand_over(self.error, self.counters)
+
+    def watch(self, mode: int, change: int = 0) -> None:
+        """Tell the record how the program is waiting, as one more or one fewer thread blocks."""
+        self._waiters += change
+        if self.is_done:
+            return
+        self.polled = _FOR_EVER if self.has_future else time.monotonic_ns()
+        if change > 0 or not self._waiters:
+            afresh = change > 0 and self.queue is None and time.monotonic() > self.resumes_until
+            self.context.tracker.watch(self, mode, afresh or not self._is_watched)
+            self._is_watched = True
+
+
+# The calls whose steps have paused the garbage collector, and whether it was running before.
+_stepping: dict[Call, None] = {}
+_collection_is_owed = False

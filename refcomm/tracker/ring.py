@@ -1,0 +1,205 @@
+"""The ring of entries: numbers every call, and writes it into the record before anything is sent.
+
+Nothing here takes a lock, because a finalizer or a signal handler could run under it and wait there. CPython switches
+threads, runs handlers and collects garbage only at a call, at a loop's turn, or as it makes a container. So a run of
+statements with none of those is atomic, and each change is made in one such run, which a comment marks.
+"""
+
+from __future__ import annotations
+
+from time import monotonic_ns
+
+from refcomm.records import layout
+from refcomm.records.layout import (
+    COLLECTIVE,
+    ENDED_WORD,
+    ENTRY_WORDS,
+    KIND_WORD,
+    MODE_BIT,
+    PAIRING_WORD,
+    PEER_WORD,
+    SENT_WORD,
+    SITE_WORD,
+    SPEC_WORD,
+    STARTED_WORD,
+    WAITED_WORD,
+)
+from refcomm.records.writer import RecordWriter
+from refcomm.tracker.counters import GroupCounters
+from refcomm.tracker.entries import CallRecord, Signature
+from refcomm.tracker.sites import Site
+
+BLOCKING = (layout.BLOCKED, layout.BOUNDED)
+_ALL_BUT_MODE = ~(0xFF << MODE_BIT)
+_WHOLE = slice(None)
+_write_entry = layout.NEW_ENTRY.pack_into
+
+
+class Ring:
+    def __init__(self, writer: RecordWriter) -> None:
+        self.writer = writer
+        self.calls = 0
+        # Open calls by their place in the ring, and those that the ring had no room for.
+        self._open: dict[int, CallRecord] = {}
+        self._spilled: dict[CallRecord, None] = {}
+        self._words = writer.words
+        self._first = self._cursor = writer.sections["entries"][0] // 8
+        self._last = self._first + (writer.capacity - 1) * ENTRY_WORDS
+
+    def begin(
+        self,
+        entry: CallRecord,
+        counters: GroupCounters,
+        signature: Signature,
+        site: Site,
+        mode: int,
+        kind: int = COLLECTIVE,
+        peer: int = -1,
+        tag: int = -1,
+        pairing: int = 0,
+        batch: int = 0,
+    ) -> int:
+        """Number and record a call, and return the time. The members of a `batch` share that number."""
+        now, floor, words = monotonic_ns(), self.writer.text_floor, self._words
+        if signature.position < floor or site.position < floor:
+            self._renew_texts(signature, site)
+        while self._cursor in self._open:
+            self._make_room()
+        # Atomic to the end.
+        entry.base = base = self._cursor
+        self._cursor = base + ENTRY_WORDS if base < self._last else self._first
+        self.calls = serial = self.calls + 1
+        counters.operations = op_id = counters.operations + 1
+        if kind == COLLECTIVE:
+            entry.seq = words[counters.row + SENT_WORD] = counters.collectives = counters.collectives + 1
+            pairing = signature.balance
+        else:
+            entry.seq = counters.collectives
+            counters.messages += not batch
+        entry.words, entry.counters = words, counters
+        entry.signature, entry.site, entry.is_open = signature, site, True
+        self._open[base] = entry
+        _write_entry(
+            words, 8 * base, serial, now, entry.seq, batch or counters.messages, op_id, pairing, signature.fingerprint,
+            signature.position, site.position, peer, tag, counters.pg_id, kind, mode, serial,
+        )  # fmt: skip
+        return now
+
+    def number_batch(self, counters: GroupCounters) -> int:
+        counters.messages = number = counters.messages + 1
+        return number
+
+    def start(self, entry: CallRecord, now: int) -> None:
+        """Note that data begins to move."""
+        entry.words[entry.base + STARTED_WORD] = now
+
+    def match(self, entry: CallRecord, peer: int, pairing: int) -> None:
+        """Note which message a receive has got, whose data now begins to move."""
+        now = monotonic_ns()
+        # Atomic to the end.
+        words, base = entry.words, entry.base
+        words[base + PEER_WORD] = words[base + PEER_WORD] >> 32 << 32 | peer
+        words[base + PAIRING_WORD], words[base + STARTED_WORD] = pairing, now
+
+    def end(self, entry: CallRecord, failed: bool = False) -> None:
+        now = monotonic_ns()
+        # Atomic to the end.
+        if not entry.is_open:
+            return
+        words, base, entry.is_open = entry.words, entry.base, False
+        if failed:
+            words[base + KIND_WORD] |= 1 << layout.FAILED_BIT
+        words[base + ENDED_WORD] = now
+        if words is self._words:
+            del self._open[base]
+        else:
+            del self._spilled[entry]
+
+    def withdraw(self, entry: CallRecord) -> None:
+        """Take back a call that was refused before any other rank could see it."""
+        counters, is_collective = entry.counters, entry.kind == COLLECTIVE
+        self._words[counters.row + SENT_WORD] = counters.collectives = counters.collectives - is_collective
+        self.end(entry)
+        row_of(entry)[:] = _blank()
+
+    def watch(self, entry: CallRecord, mode: int, restart: bool = False) -> None:
+        """Note how the program now waits for a call, if it is still open."""
+        if entry.words is not self._words and mode in BLOCKING:
+            self._bring_back(entry)
+        now = monotonic_ns() if restart else 0
+        # Atomic to the end.
+        if entry.is_open:
+            words, base = entry.words, entry.base
+            words[base + KIND_WORD] = words[base + KIND_WORD] & _ALL_BUT_MODE | mode << MODE_BIT
+            if restart:
+                words[base + WAITED_WORD] = now
+
+    def amend(self, entry: CallRecord, signature: Signature) -> None:
+        """Replace what the record says about an open call's arguments."""
+        self._renew_texts(signature, entry.site)
+        entry.words[entry.base + SPEC_WORD] = signature.position
+
+    def open_entries(self) -> list[CallRecord]:
+        return self._renewed([*self._open.copy().values(), *self._spilled.copy()])
+
+    def _renewed(self, entries: list[CallRecord]) -> list[CallRecord]:
+        """So that their texts outlast any number of later calls."""
+        floor = self.writer.text_floor
+        for entry in entries if floor else ():
+            if entry.words[entry.base + SPEC_WORD] < floor or entry.words[entry.base + SITE_WORD] < floor:
+                self._renew_texts(entry.signature, entry.site)
+                # Atomic to the loop's turn.
+                if entry.is_open:
+                    entry.words[entry.base + SPEC_WORD] = entry.signature.position
+                    entry.words[entry.base + SITE_WORD] = entry.site.position
+        return entries
+
+    def _renew_texts(self, signature: Signature, site: Site) -> None:
+        writer = self.writer
+        if signature.position < writer.text_floor:
+            if len(signature.text) > writer.text_limit:
+                brief = {key: value for key, value in vars(signature.spec).items() if len(layout.encode(value)) < 256}
+                signature.text = layout.encode({**brief, "abridged": True})
+            signature.position = writer.add_text(signature.text)
+        if site.position < writer.text_floor:
+            site.position = writer.add_text(site.text)
+
+    def _make_room(self) -> None:
+        """Move the cursor to a slot whose call has ended. If most are open, one call moves out of the file."""
+        mostly_open = 4 * len(self._open) > 3 * self.writer.capacity
+        for _ in range(self.writer.capacity):
+            entry = self._open.get(self._cursor)
+            if entry is None:
+                return
+            if mostly_open and entry.mode not in BLOCKING:
+                break
+            self._cursor = self._cursor + ENTRY_WORDS if self._cursor < self._last else self._first
+        assert entry is not None
+        base, row, copy = entry.base, row_of(entry), _blank()
+        # Atomic to the end.
+        if entry.is_open and entry.base == base and entry.words is self._words:
+            copy[_WHOLE] = row
+            del self._open[base]
+            entry.words, entry.base, self._spilled[entry] = copy, 0, None
+            self._cursor = base
+
+    def _bring_back(self, entry: CallRecord) -> None:
+        while entry in self._spilled:
+            base = self._cursor
+            slot = self._words[base : base + ENTRY_WORDS]
+            # Atomic to the loop's turn, unless there is no room yet.
+            if base in self._open:
+                self._make_room()
+            elif entry in self._spilled:
+                slot[_WHOLE] = entry.words
+                del self._spilled[entry]
+                entry.words, entry.base, self._open[base] = self._words, base, entry
+
+
+def row_of(entry: CallRecord) -> memoryview:
+    words, base = entry.words, entry.base
+    return words[base : base + ENTRY_WORDS]
+
+
+def _blank() -> memoryview:
+    return memoryview(bytearray(8 * ENTRY_WORDS)).cast("q")

@@ -1,0 +1,29 @@
+"""Keeps a fault in one part of the watchdog from stopping the rest."""
+
+from __future__ import annotations
+
+import traceback
+from types import TracebackType
+
+from refcomm.tracker.log import say
+
+
+class Guard:
+    """A context manager that swallows an exception, and reports the first."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._has_spoken = False
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
+        if isinstance(error, Exception) and not self._has_spoken:
+            self._has_spoken = True
+            text = "".join(traceback.format_exception(error, limit=-2)).rstrip()
+            say(
+                f"warning: the watchdog of rank {self._rank} has a fault. "
+                f"Timeouts still hold, but may name no cause.\n{text}"
+            )
+        return isinstance(error, Exception)

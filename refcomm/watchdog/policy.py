@@ -1,0 +1,28 @@
+"""What the watchdog asks of whoever makes the calls: refcomm's own functions, or a program under `refcomm run`."""
+
+from __future__ import annotations
+
+from refcomm.tracker.entries import CallRecord
+from refcomm.tracker.failure import Failure
+
+
+class Policy:
+    # Whether a call can be handed an error. Where not, only a wait times out, and a verdict ends the job.
+    raises = True
+
+    def ways_out(self) -> int:
+        """What counts as a thread beside the user's own, when the rank is asked whether it could still act."""
+        return 0
+
+    def handling(self) -> str | None:
+        """Whether the program is dealing with an error, in the words of `endings`."""
+        return None
+
+    def on_tick(self, now: float) -> None:
+        pass
+
+    def on_stuck(self, entry: CallRecord, failure: Failure) -> None:
+        """A call is inside the library, where it cannot be told of its failure."""
+
+    def on_closed(self, clean: bool) -> None:
+        """Every rank has left the run."""
