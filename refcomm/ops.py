@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 class ReduceOp(enum.Enum):
@@ -22,7 +22,7 @@ class ReduceOp(enum.Enum):
     __hash__ = object.__hash__
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Op:
     """An operation.
 
@@ -44,6 +44,9 @@ class Op:
     always_checked: bool = False
     # Whether arrays agree if their element counts do, as in PyTorch.
     by_count: bool = False
+    in_place: bool = field(init=False)
+    reads_list: bool = field(init=False)
+    writes_list: bool = field(init=False)
 
     def __post_init__(self) -> None:
         self.in_place = self.reads == self.writes

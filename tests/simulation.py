@@ -6,7 +6,6 @@ from collections import defaultdict, deque
 
 from refcomm.records import layout
 from refcomm.records.folder import record_path
-from refcomm.records.spec import Spec
 from refcomm.tracker.entries import CallRecord, Signature
 from refcomm.tracker.tracker import Tracker
 
@@ -22,10 +21,10 @@ def new_tracker(folder, rank, size, ring=2000, run_id="run-test", epoch=None, sk
 
 def enter(tracker, counters, op, length=1, peer=-1, tag=-1):
     kind = {"send": layout.SEND, "recv": layout.RECV}.get(op, layout.COLLECTIVE)
-    spec = Spec(op=op, backend="mpi", dtype="float64", shape=[[length]], inputs=[[length]])
+    spec = {"op": op, "backend": "mpi", "dtype": "float64", "shape": [[length]], "inputs": [[length]]}
     pairing = tracker.count(counters, peer, tag, layout.SENT_WORD) if op == "send" else 0
     entry = CallRecord()
-    tracker.begin(entry, counters, Signature(spec, 0), tracker.find_site(1), layout.BLOCKED, kind, peer, tag, pairing)
+    tracker.begin(entry, counters, Signature(spec, 0), tracker.find_site(2), layout.BLOCKED, kind, peer, tag, pairing)
     return entry
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
 
 from refcomm.algorithms.routing import Route
 from refcomm.algorithms.task import Task
@@ -38,7 +37,7 @@ def bind_reduction(route: Route, task: Task, codec: Codec, sizes: tuple[int, int
     return apart(_scattering(start, route, task, lengths), route.space)
 
 
-def bind_eager(route: Route, task: Task, op: ReduceOp) -> tuple[Callable[[], Array], Start] | None:
+def bind_eager(route: Route, task: Task, op: ReduceOp) -> tuple[list[Array], Start] | None:
     """A small all_reduce on one host, whose values go with the check and so need no call of the library."""
     shared, storage, codec = route.team.shared, task.dtype.storage, codec_for(task.dtype, op, route.team.size)
     if codec.encode and storage.kind == "f" and storage.itemsize >= 4:

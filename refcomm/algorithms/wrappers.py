@@ -53,6 +53,8 @@ def segmented(start: Start, count: int, lengths: tuple[int, int], ahead: bool) -
 
     With `ahead`, each is taken to its first request before the last one has gone, so that a GPU's copies overlap.
     """
+    if count <= lengths[0] and count <= lengths[1]:
+        return start if count else nothing
 
     def run(send: Any, recv: Any, blocking: bool) -> Steps:
         length = lengths[blocking]
@@ -67,7 +69,7 @@ def segmented(start: Start, count: int, lengths: tuple[int, int], ahead: bool) -
             yield from steps
         yield from waiting
 
-    return nothing if not count else start if count <= min(lengths) else run
+    return run
 
 
 def apart(start: Start, space: Space) -> Start:

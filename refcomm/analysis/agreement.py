@@ -7,6 +7,7 @@ Where fingerprints differ, `compare` decides.
 from __future__ import annotations
 
 import hashlib
+import marshal
 import math
 import operator
 from collections import Counter, defaultdict
@@ -21,7 +22,7 @@ from refcomm.records.spec import Shapes, Spec
 
 MODULUS = 1 << 61
 _FIELDS = ("op", "label", "dtype", "root", "reduce_op", "splits", "shape", "ranks", "group_backend")
-_FINGERPRINTED = operator.attrgetter(*_FIELDS, "backend", "by_ucc_pointer", "rides")
+_FINGERPRINTED = (*_FIELDS, "backend", "by_ucc_pointer", "rides")
 _PAIRS_SHOWN = 3
 
 
@@ -29,14 +30,14 @@ def digest(*values: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=8).digest(), "little") % MODULUS
 
 
-def fingerprint(spec: Spec) -> int:
-    return digest(*_FINGERPRINTED(spec))
+def fingerprint(fields: Json) -> int:
+    """Of a spec's fields. Marshal's version 2 depends on values alone."""
+    packed = marshal.dumps([*map(fields.get, _FINGERPRINTED)], 2)
+    return int.from_bytes(hashlib.blake2s(packed).digest()[:8], "little") >> 3
 
 
 def balance(spec: Spec, rank: int) -> int:
     """For an uneven all_to_all, a number that sums to zero over the group if all pairs agree."""
-    if not (spec.sends or spec.to or spec.from_ or spec.other_buffer):
-        return 0
     sent = sum(digest(rank, peer, count) for peer, count in enumerate(spec.sends or ()))
     expected = sum(digest(peer, rank, count) for peer, count in enumerate(spec.expects or ()))
     sent += sum(digest(rank, peer, dtype, size) for peer, dtype, _, size in (spec.to or ()))

@@ -33,7 +33,9 @@ def to_run(dumps: Dumps) -> Run:
         run.records[rank].calls_made = int(table.rows["serial"].max(initial=0))
     counted = not any(table.wrapped for table in tables.values())
     # Libraries of one job agree by construction, and refcomm's messages are always MPI's.
-    prints = np.array([agreement.fingerprint(d.spec.replace(backend=None)) for d in catalogue.descriptions], np.int64)
+    prints = np.array(
+        [agreement.fingerprint(vars(d.spec) | {"backend": None}) for d in catalogue.descriptions], np.int64
+    )
     for table in tables.values():
         table.rows["fingerprint"] = prints[table.rows["spec"]]
 

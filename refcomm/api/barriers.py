@@ -8,7 +8,6 @@ from typing import Any
 
 from refcomm import ops
 from refcomm.api.dispatch import hand_out, is_tracing, record, tracers
-from refcomm.buffers.blocks import HOST
 from refcomm.buffers.dtypes import UINT8
 from refcomm.config import Timeout, seconds
 from refcomm.core.group import Group
@@ -57,7 +56,7 @@ def _barrier(op: Op, group: GroupLike, async_op: bool, timeout: Any, wait_all_ra
 def _plan(group: Group, op: Op, timeout: float | None, wait_all_ranks: bool | None) -> Plan:
     fields = {} if timeout is None else {"timeout": timeout}
     if op is ops.BARRIER:
-        route = group.planner.route(HOST, op.pattern, None, False)
+        route = group.planner.route(pattern=op.pattern, on_mpi=False)
         return group.planner.plain(op, route.bind(Arguments(op.pattern, UINT8.storage)), route.transport.name, **fields)
     check, has_peers = group.team.check, group.size > 1
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from threading import get_ident
 from typing import Any
 
-from refcomm.buffers.views import ADAPTERS, Loan, owners_in, view_list
+from refcomm.buffers.views import Loan, owners_in, view, view_list
 from refcomm.core.call import Call
 from refcomm.core.shapes import Splits
 from refcomm.core.work import Work
 from refcomm.ops import Op
-from refcomm.runtime.world import GroupLike, member, resolve_rank
+from refcomm.runtime.world import GroupLike, current, member, resolve_rank
 
 # An operation and its arguments, by their public names.
 Part = tuple[Op, dict[str, Any]]
@@ -33,26 +33,27 @@ def collective(
     splits: Splits | None = None,
 ) -> Work | None:
     """`send` and `recv` are the arguments that `op` reads and writes."""
-    if (target := member(group)) is None:
+    if (target := (group is None and current.group) or member(group)) is None:
         return None
     index = resolve_rank(target, op.root, root, group_root, op.default_root) if op.root else None
     if tracers and is_tracing():
         return _traced(op, group, send, recv, async_op, label, reduce_op, root, group_root, splits)
 
+    written: Any = None
     source: Any
     result: Any
     if op.in_place:
         # The root of a broadcast only sends, and so does every other rank of a reduce.
         writes = index is None or (index == target.rank) == (op.root == "dst")
-        reads, source, owners = (view_list if op.reads_list else ADAPTERS[type(send)])(send, op.reads, writes)
-        written, result = reads, source if writes else None
-        if writes and op.root == "src":
-            source = None
+        reads, source, owners = (view_list if op.reads_list else view)(send, op.reads, writes)
+        result = source
+        if index is not None:
+            source, result = (None if op.root == "src" else source, source) if writes else (source, None)
     else:
         if op.root and op.listed:
             send, recv = (() if send is None else send, recv) if op.reads_list else (send, () if recv is None else recv)
-        reads, source, lent = (view_list if op.reads_list else ADAPTERS[type(send)])(send, op.reads, False)
-        written, result, owners = (view_list if op.writes_list else ADAPTERS[type(recv)])(recv, op.writes, True)
+        reads, source, lent = (view_list if op.reads_list else view)(send, op.reads, False)
+        written, result, owners = (view_list if op.writes_list else view)(recv, op.writes, True)
         owners = lent, owners
         if source is result:
             # A transport takes one object for both sides to mean in place.
@@ -64,13 +65,15 @@ def collective(
     except (KeyError, TypeError):
         plan = None
     if plan is None:
-        plan = target.planner.keep(key, target.planner.on_arrays(*key))
+        plan = target.planner.keep(key, target.planner.on_arrays(key))
     call = target.run(plan, source, result, owners, async_op, label)
     return hand_out(call, list(recv) if op.writes_list else [recv], owners) if async_op else None
 
 
 def hand_out(call: Call, outputs: Sequence[Any] = (), owners: object = None) -> Work:
     call.outputs = outputs
+    if call.steps is None:
+        call.is_done = True
     if owners is not None:
         for owner in owners_in(owners):
             if isinstance(owner, Loan):

@@ -12,6 +12,7 @@ from refcomm import ops
 from refcomm.algorithms.objects import bind_pickles
 from refcomm.api.dispatch import refuse_in_trace
 from refcomm.api.point_to_point import find_peer
+from refcomm.core.call import Call
 from refcomm.core.group import Group
 from refcomm.ops import Op
 from refcomm.runtime.world import GroupLike, member, resolve_rank
@@ -125,14 +126,14 @@ def recv_object_list(
         return -1
     _expect_list(object_list, "object_list")
     received: list[Any] = []
-    source = _message(target, ops.RECV_OBJECT_LIST, received, src, group_src)
+    source = _message(target, ops.RECV_OBJECT_LIST, received, src, group_src).source
     object_list[:] = pickle.loads(received[0])
     return source
 
 
-def _message(group: Group, op: Op, data: Any, peer: Any, group_peer: Any) -> int:
+def _message(group: Group, op: Op, data: Any, peer: Any, group_peer: Any) -> Call:
     refuse_in_trace(op)
-    return group.point_to_point.run(op, None, data, None, find_peer(op, group, peer, group_peer), 0, False).source
+    return group.point_to_point.run(op, None, data, None, find_peer(op, group, peer, group_peer), 0, False)
 
 
 def _move(group: Group, op: Op, sent: list[bytes], root: int | None, label: Any) -> list[memoryview]:

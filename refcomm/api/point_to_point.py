@@ -7,11 +7,11 @@ from typing import Any
 
 from refcomm import ops
 from refcomm.api.dispatch import Part, hand_out, is_tracing, record, tracers
-from refcomm.buffers.views import ADAPTERS, Wrapper
+from refcomm.buffers.views import Wrapper, view
 from refcomm.core.group import Group
 from refcomm.core.work import Work
 from refcomm.ops import Op
-from refcomm.runtime.world import GroupLike, member, resolve_rank, whole_number
+from refcomm.runtime.world import GroupLike, current, member, resolve_rank, whole_number
 
 
 def send(
@@ -66,7 +66,7 @@ class P2POp:
         self.peer, self.group_peer = peer, group_peer
         # Viewing a CommTensor would wait for it.
         if not isinstance(tensor, Wrapper):
-            ADAPTERS[type(tensor)](tensor, "tensor", op is irecv)
+            view(tensor, "tensor", op is irecv)
         if (target := member(group)) is not None:
             _tag(target, tag)
             # A ring of one sends to itself, which is safe in a batch that also holds the receive.
@@ -85,17 +85,21 @@ def message(
     op: Op, group: GroupLike, tensor: Any, peer: Any, group_peer: Any, tag: Any, async_op: bool, to_self: bool = False
 ) -> Any:
     """Returns the Work, or for a synchronous receive the sender's global rank."""
-    if (target := member(group)) is None:
+    if (target := (group is None and current.group) or member(group)) is None:
         return None if async_op else -1
-    index, tag = group_peer if to_self else find_peer(op, target, peer, group_peer), _tag(target, tag)
+    index = target.group_ranks.get(peer) if type(peer) is int and group_peer is None else None
+    if index is None or index == target.rank:
+        index = group_peer if to_self else find_peer(op, target, peer, group_peer)
+    if type(tag) is not int or not 0 <= tag <= target.point_to_point.max_tag:
+        tag = _tag(target, tag)
     if tracers and is_tracing():
         shown = {"tensor": tensor, op.root: peer, "group": group, "tag": tag, f"group_{op.root}": group_peer}
         return record(
             op.node, [(op, shown)], lambda given: message(op, group, given["tensor"], peer, group_peer, tag, async_op)
         )
-    form, data, owner = ADAPTERS[type(tensor)](tensor, "tensor", op is ops.RECV)
+    form, data, owner = view(tensor, "tensor", op is ops.RECV)
     call = target.point_to_point.run(op, form, data, owner, index, tag, async_op)
-    return hand_out(call, [tensor] if op.writes else (), owner) if async_op else call.source
+    return hand_out(call, [tensor] if op.writes else (), owner) if async_op else op.writes and call.source
 
 
 def _batch(members: Any) -> Any:
@@ -124,8 +128,8 @@ def _batch(members: Any) -> Any:
     # Nothing is sent unless all of them are in order.
     ready = []
     for item in members:
-        view = ADAPTERS[type(item.tensor)](item.tensor, "tensor", item.op is irecv)
-        ready.append((item, view, _tag(target, item.tag)))
+        made = view(item.tensor, "tensor", item.op is irecv)
+        ready.append((item, made, _tag(target, item.tag)))
     number, works = target.context.tracker.number_batch(target.counters), []
     for item, (form, data, owner), tag in ready:
         op = ops.SEND if item.op is isend else ops.RECV

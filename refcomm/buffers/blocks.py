@@ -71,6 +71,10 @@ class Blocks:
             part[...] = array
         return values
 
+    def __array__(self, dtype: object = None, copy: object = None) -> Array:
+        """So that they can be assigned to a host array."""
+        return to_read(self)
+
     def __setitem__(self, everything: object, values: Array) -> None:
         for array, part in self._paired(values):
             array[...] = part

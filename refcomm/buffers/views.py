@@ -13,9 +13,7 @@ from refcomm.buffers import device, dtypes, foreign
 from refcomm.buffers.blocks import HOST, Blocks, Form, View, arrays_of
 from refcomm.buffers.dtypes import NATIVE, Array, DType
 
-# Takes the array, the argument's name for errors, and whether the call writes to it.
-Adapter = Callable[[Any, str, bool], View]
-_TYPES_KEPT = 1024
+_ndarray = np.ndarray
 
 
 class Wrapper:
@@ -38,32 +36,29 @@ class Loan:
         raise NotImplementedError
 
 
-class _Adapters(dict[type, Adapter]):
-    def __missing__(self, kind: type) -> Adapter:
-        if len(self) >= _TYPES_KEPT:
-            self.clear()
-        adapter: Adapter = _view_anything
-        if kind is np.ndarray:
-            adapter = _view_ndarray
-        elif issubclass(kind, Wrapper):
-            adapter = kind._view
-        elif issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
-            adapter = _view_tensor
-        self[kind] = adapter
-        return adapter
+def view(value: Any, name: str, writable: bool) -> View:
+    """`name` is the argument's, for errors."""
+    if type(value) is _ndarray and value.flags.carray and (dtype := NATIVE.get(value.dtype)) is not None:
+        return (dtype, value.shape, HOST, True), value if value.ndim == 1 else value.ravel(), None
+    kind: type = type(value)
+    return _adapter(kind)(value, name, writable)
 
 
-ADAPTERS = _Adapters()
+@lru_cache(maxsize=1024)
+def _adapter(kind: type) -> Callable[[Any, str, bool], View]:
+    if issubclass(kind, Wrapper):
+        return kind._view
+    return _view_tensor if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())) else _view_anything
 
 
 def view_list(values: Any, name: str, writable: bool) -> tuple[tuple[Form, ...], Any, object]:
-    """As an adapter, but with a form for each array. The elements are None for an empty list."""
+    """As `view`, but with a form for each array. The elements are None for an empty list."""
     if not isinstance(values, (list, tuple)):
         raise TypeError(f"{name}: expected a list of arrays, got {type(values).__name__}")
     forms: list[Form] = []
     arrays, flat, owners = [], [], []
     for value in values:
-        form, elements, owner = ADAPTERS[type(value)](value, f"{name}[{len(forms)}]", writable)
+        form, elements, owner = view(value, f"{name}[{len(forms)}]", writable)
         forms.append(form)
         arrays += arrays_of(elements)
         flat.append(form[3])
@@ -82,12 +77,6 @@ def owners_in(owner: object) -> Iterator[object]:
         yield owner
         if isinstance(owner, Loan):
             yield from owners_in(owner.inner)
-
-
-def _view_ndarray(array: Array, name: str, writable: bool) -> View:
-    if array.flags.carray and (dtype := NATIVE.get(array.dtype)) is not None:
-        return (dtype, array.shape, HOST, True), array if array.ndim == 1 else array.ravel(), None
-    return _of_numpy(array, name, writable, array)
 
 
 def _view_tensor(tensor: Any, name: str, writable: bool) -> View:
@@ -163,10 +152,10 @@ def _of_host(array: Array, dtype: DType, name: str, writable: bool, source: obje
     return (dtype, array.shape, HOST, is_dense), elements, None
 
 
-def _checked(view: View, name: str, writable: bool, source: object) -> View:
-    if writable and isinstance(producer := view[2], device.Producer):
+def _checked(made: View, name: str, writable: bool, source: object) -> View:
+    if writable and isinstance(producer := made[2], device.Producer):
         _expect_writable(np.asarray(producer.memory), name, source)
-    return view
+    return made
 
 
 def _expect_writable(array: Array, name: str, source: object) -> None:

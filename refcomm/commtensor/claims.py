@@ -16,7 +16,7 @@ from typing import Any
 from refcomm.api.dispatch import tracers
 from refcomm.buffers.blocks import View
 from refcomm.buffers.footprints import Footprint, footprint
-from refcomm.buffers.views import ADAPTERS, Loan, Wrapper
+from refcomm.buffers.views import Loan, Wrapper, view
 from refcomm.commtensor.places import user_line
 from refcomm.core.call import Call
 from refcomm.records.model import place
@@ -39,10 +39,10 @@ class Handle(Wrapper):
 
     def _wrap(self, array: Any) -> Handle:
         """A wrapper for a view of this one's array."""
-        view = object.__new__(type(self))
-        view._array, view._root, view._value = array, self if self._root is None else self._root, None
-        view._readable, view._writable = self._readable, self._writable
-        return view
+        made = object.__new__(type(self))
+        made._array, made._root, made._value = array, self if self._root is None else self._root, None
+        made._readable, made._writable = self._readable, self._writable
+        return made
 
     def _view(self, name: str, writable: bool) -> View:
         """A call waits for what stands in its way, like any other use."""
@@ -50,7 +50,7 @@ class Handle(Wrapper):
             raise unrecorded_use()
         if claims:
             settle(self, writable)
-        form, elements, owner = ADAPTERS[type(self._array)](self._array, name, writable)
+        form, elements, owner = view(self._array, name, writable)
         return form, elements, _Stake(self, writable, owner)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import gc
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from threading import get_ident
 from typing import Any
 
@@ -16,12 +16,14 @@ from refcomm.analysis.stalls import STALL_AGE
 from refcomm.core.context import Context
 from refcomm.core.progress import keep_for_ever
 from refcomm.errors import DistBackendError, DistError
-from refcomm.records.layout import BLOCKED, BOUNDED, POLLED
+from refcomm.records.layout import BLOCKED, BOUNDED, COLLECTIVE, POLLED
 from refcomm.tracker.counters import GroupCounters
 from refcomm.tracker.entries import CallRecord
 from refcomm.transports.base import Check, Never, Request
 from refcomm.watchdog.threads import is_own_thread
 
+# How deep the user's frame lies at the least: above a group's method are a public function and its helper.
+CALLER = 4
 _FOR_EVER = 1 << 62
 _BRIEFLY = range(20)
 
@@ -57,8 +59,11 @@ class Queue:
         thread, head = get_ident(), self.head()
         is_blocked = head is not None and head.is_stepping and head.thread == thread
         if not is_blocked and len(self.pending) <= self._counters.collectives - self.turn:
-            calls = [call for call in self._context.tracker.open_entries() if isinstance(call, Call)]
-            is_blocked = any(call.queue is self and call.steps is None and call.site.thread == thread for call in calls)
+            own = [call for call in self._context.tracker.open_entries() if call.site.thread == thread]
+            is_blocked = any(
+                call.counters is self._counters and call.kind == COLLECTIVE and call.seq not in self.pending
+                for call in own
+            )
         if is_blocked:
             raise DistBackendError(
                 f"a collective on {self._counters.about} was called or awaited inside another on the same thread, as "
@@ -67,17 +72,17 @@ class Queue:
 
 
 class Call(CallRecord):
-    """Whoever makes one sets `context`, `queue` and `kept`, has the tracker begin it, and then runs it or leaves it."""
+    """One that ends on its caller's stack is only its entry. One that must wait, or has raised, gets the rest."""
 
+    __slots__ = ("context", "kept", "queue", "source")
     context: Context
     # None for a message.
     queue: Queue | None
     # What its steps need to stay alive.
     kept: object
     # For a receive, the sender's global rank.
-    source = -1
+    source: int
 
-    # All that follows is for a call that is pending.
     steps: Iterator[Request] | None = None
     request: Request | None = None
     is_done = False
@@ -98,46 +103,41 @@ class Call(CallRecord):
     # A wait that begins before this moment carries on from the last one.
     resumes_until = 0.0
 
-    def run(self, steps: Iterable[Request]) -> None:
-        """Make a synchronous call on the caller's stack. The caller must `give_up` if this raises."""
-        context = self.context
-        self.kept = self.kept, (steps := iter(steps))
-        for request in steps:
-            if not (request.Test() or context.progress.spin(request)):
-                # It may block inside the library, which only its own thread may do.
-                self.thread = get_ident()
-                self.run_pending(steps, request)
-                return
-        context.tracker.end(self)
-        if (queue := self.queue) is not None:
-            queue.turn += 1
-            if queue.pending:
-                queue.wake_head()
+    def attach(self, context: Context, queue: Queue | None, kept: object) -> Call:
+        self.context, self.queue, self.kept = context, queue, kept
+        return self
 
-    def run_pending(self, steps: Iterator[Request], request: Request | None = None) -> None:
-        """A synchronous call that has to wait. Once it has raised, the program owns its arrays, so it must stop."""
+    def pend(self, steps: Iterator[Request], request: Request | None, async_op: bool) -> Call:
+        """Go on with a call that has to wait for `request`, or without one for its turn."""
+        self.request = request
+        if async_op:
+            self.steps = steps
+            self._enlist()
+            return self
+        # Once it has begun, it may block inside the library, which only its own thread may do.
+        self.thread = 0 if request is None else get_ident()
         # The wait began with the call, so the record must not start it afresh.
-        self.request, self._is_sync, self._is_watched, self.resumes_until = request, True, True, math.inf
+        self._is_sync, self._is_watched, self.resumes_until = True, True, math.inf
         try:
-            self.leave_pending(steps)
+            self.steps = steps
+            self._enlist()
             self.wait()
         except BaseException as raised:
+            # The program owns its arrays again, so the call must stop.
             if not self.is_done and self.steps is not None:
                 self._interrupt(raised)
             raise
         self.raise_error()
+        return self
 
-    def leave_pending(self, steps: Iterator[Request]) -> None:
-        queue = self.queue
-        self.steps = steps
-        if queue is not None:
-            queue.pending[self.seq] = self
-            if self.seq != queue.turn and self.counters.failure is None:
+    def _enlist(self) -> None:
+        """Have it carried on in the background, now or when its turn comes."""
+        if self.queue is not None and not self.is_done:
+            self.queue.pending[self.seq] = self
+            if self.seq != self.queue.turn and self.counters.failure is None:
                 self.turn = math.inf
                 return
-        self.advance()
-        if not self.is_done:
-            self.context.progress.add(self)
+        self.context.progress.add(self)
 
     def first(self) -> Call:
         return self if self.queue is None else self.queue.head() or self
@@ -236,22 +236,26 @@ class Call(CallRecord):
         if self.queue is not None and self.queue.turn == self.seq > 0:
             self.queue.check.withdraw()
 
-    def give_up(self, raised: BaseException) -> None:
-        """End a call that has raised on its caller's stack. A handler can raise even with nothing left to end."""
+    def give_up(self, raised: BaseException, async_op: bool) -> Call:
+        """End a call that has raised on its caller's stack, and raise unless the error is for its Work to give.
+
+        A signal handler can raise at any step, even with nothing left to end.
+        """
         if self.steps is not None:
-            if not self.is_done and self.first() is self:
-                self.context.progress.add(self)
-            return
-        if not self.is_open:
-            if hasattr(self, "seq"):
-                self._end(None)
-            return
-        error = self._fail(raised)
-        self._end(error)
-        self.context.hand_over(error, self.counters)
-        # An interrupt or a lack of memory stays what it is, on the rank where it happened.
-        if isinstance(raised, (Abandoned, *self.context.library_errors)):
-            raise error from error.__cause__
+            if not self.is_done:
+                self._enlist()
+        elif getattr(self, "is_open", False):
+            self._end(error := self._fail(raised))
+            self.kept = None
+            if async_op and isinstance(raised, Exception):
+                return self
+            self.context.hand_over(error, self.counters)
+            # An interrupt or a lack of memory stays what it is, on the rank where it happened.
+            if isinstance(raised, (Abandoned, *self.context.library_errors)):
+                raise error from error.__cause__
+        elif hasattr(self, "is_open"):
+            self._end(None)
+        raise raised
 
     def _interrupt(self, raised: BaseException) -> None:
         """A signal handler's exception has ended a synchronous call that was waiting."""
@@ -278,6 +282,8 @@ class Call(CallRecord):
 
     def wait(self, limit: float = math.inf) -> bool:
         """Whether the call has ended within `limit` seconds."""
+        if self.is_done:
+            return True
         context = self.context
         if not context.watchdog.threaded:
             context.ensure_usable_here()

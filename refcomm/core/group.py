@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from time import monotonic_ns
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from refcomm.analysis import agreement
-from refcomm.buffers.blocks import copy_to
 from refcomm.buffers.device import on_device
 from refcomm.buffers.views import owners_in
-from refcomm.core.call import Abandoned, Call, Queue
+from refcomm.core.call import CALLER, Abandoned, Call, Queue
 from refcomm.core.context import Context
 from refcomm.core.plan import Plan, Planner, labelled
 from refcomm.core.point_to_point import PointToPoint
@@ -19,7 +17,7 @@ from refcomm.records.spec import Spec
 from refcomm.tracker.counters import GroupCounters
 from refcomm.tracker.entries import Signature
 from refcomm.tracker.failure import mismatch_error
-from refcomm.transports.base import Steps
+from refcomm.transports.base import Request, Steps
 
 if TYPE_CHECKING:
     from refcomm.transports.team import Team
@@ -50,64 +48,79 @@ class Group:
         label: Any = None,
     ) -> Call:
         """Number and record a collective, then run it here if it is the group's turn, or else leave it pending."""
-        counters, queue, tracker, threaded = self.counters, self._queue, self._tracker, self._watchdog.threaded
-        signature = plan.signature if label is None else labelled(plan.signature, label, self.rank)
-        if counters.failure is not None or not threaded:
+        tracker, counters, queue = self._tracker, self.counters, self._queue
+        call = Call()
+        steps: Iterable[Request] = ()
+        signature = plan.signature if label is None else labelled(plan.signature, label)
+        # Only a watchdog thread could end a stall inside the library.
+        may_block = plan.may_block
+        if counters.failure is not None or not self._watchdog.threaded:
             self.context.admit(counters, signature.spec)
+            may_block = False
         if queue.turn <= counters.collectives and not async_op:
             queue.refuse_reentry()
-        call = Call()
-        call.context, call.queue, call.kept = self.context, queue, (send, recv, owners)
         try:
-            # The two frames above are a public function's and its helper's.
-            tracker.begin(call, counters, signature, tracker.find_site(3), UNWATCHED if async_op else plan.mode)
-            runs_here = call.seq == queue.turn and not async_op
-            # Only a watchdog thread could end a stall inside the library.
-            steps = self._check_and_start(call, plan, send, recv, runs_here and threaded and plan.may_block)
-            if plan.gpu is not None:
-                steps = on_device(plan.gpu, steps, owners_in(owners))
-            if runs_here:
-                call.run(steps)
-            elif async_op:
-                call.leave_pending(steps)
+            tracker.begin(call, counters, signature, tracker.find_site(CALLER), UNWATCHED if async_op else plan.mode)
+            if call.seq == queue.turn and plan.gpu is None:
+                steps = self._check_and_start(call, plan, send, recv, may_block and not async_op)
             else:
-                call.run_pending(steps)
+                has_turn = call.seq == queue.turn
+                steps = self._in_due_course(call, plan, send, recv, may_block and has_turn and not async_op, owners)
+                if not has_turn:
+                    return call.attach(self.context, queue, (send, recv, owners)).pend(steps, None, async_op)
+            if steps:
+                for request in (steps := iter(steps)):
+                    if not request.Test() and (async_op or not self.context.progress.spin(request)):
+                        return call.attach(self.context, queue, (send, recv, owners)).pend(steps, request, async_op)
+            tracker.end(call)
+            queue.turn += 1
+            if queue.pending:
+                queue.wake_head()
         except BaseException as raised:
-            call.give_up(raised)
-            raise
+            return call.attach(self.context, queue, (send, recv, owners, steps)).give_up(raised, async_op)
         return call
 
-    def _check_and_start(self, call: Call, plan: Plan, send: Any, recv: Any, may_block: bool) -> Steps:
-        start, check, signature = plan.start, self._check, call.signature
-        if not plan.checked:
-            blocking = False
-        else:
-            if plan.slot is not None:
-                copy_to(send, plan.slot())
-            blocking = may_block
-            if not check.post(signature.fingerprint, signature.balance, may_block):
-                yield check.request
-                agreed, blocking = check.outcome()
-                if not agreed:
-                    yield from self._compare(call)
-                    start = plan.on_mpi() if plan.on_mpi else start
-        self._tracker.start(call, now := monotonic_ns())
-        if blocking and now > self._watchdog.fresh_until:
+    def _check_and_start(
+        self, call: Call, plan: Plan, send: Any, recv: Any, blocking: bool, has_passed: bool = False
+    ) -> Iterable[Request]:
+        if plan.checked and not has_passed:
+            if plan.slots is not None:
+                plan.slots[self._check.round][...] = send
+            if not self._check.post(call.signature.fingerprint, call.signature.balance, blocking):
+                return self._await_check(call, plan, send, recv)
+        if self._tracker.start(call) > self._watchdog.fresh_until and blocking:
             # Nothing gets a rank out of a blocking call, so after a pause, see first whether its peers have given up.
             self._watchdog.catch_up()
             if self.counters.failure is not None:
                 raise Abandoned
-        yield from start(send, recv, blocking)
+        start = plan.start
+        return start(send, recv, blocking)
+
+    def _await_check(self, call: Call, plan: Plan, send: Any, recv: Any) -> Steps:
+        yield self._check.request
+        agreed, blocking = self._check.outcome()
+        if not agreed:
+            yield from self._compare(call)
+            plan = plan.on_mpi()
+        yield from self._check_and_start(call, plan, send, recv, blocking, has_passed=True)
+
+    def _in_due_course(self, call: Call, plan: Plan, send: Any, recv: Any, blocking: bool, owners: object) -> Steps:
+        """For a call that must first wait for its turn, or for the GPU to finish with its arrays."""
+
+        def steps() -> Steps:
+            yield from self._check_and_start(call, plan, send, recv, blocking)
+
+        return steps() if plan.gpu is None else on_device(plan.gpu, steps(), owners_in(owners))
 
     def _compare(self, call: Call) -> Steps:
         """The fingerprints differ, so every rank shows its call, and all come to the same conclusion."""
-        spec, counters, tracker = call.signature.spec, self.counters, self._tracker
-        shown = yield from self.team.share([vars(spec), call.site.frame])
+        fields, counters, tracker = call.signature.fields, self.counters, self._tracker
+        shown = yield from self.team.share([fields, call.site.frame])
         sides = {rank: agreement.Side(Spec(**own), at) for rank, (own, at) in zip(self.ranks, shown, strict=True)}
         if finding := agreement.compare(sides, self.ranks, counters.name, counters.about, call.seq):
             tracker.keep_verdicts([finding.to_stored_json()])
             raise mismatch_error(finding, tracker.folder)
-        tracker.amend(call, Signature(spec.replace(backend="mpi"), self.rank))
+        tracker.amend(call, Signature(fields | {"backend": "mpi"}, self.rank))
 
     def pending(self) -> list[Call]:
         """The collectives in their order, then the messages."""

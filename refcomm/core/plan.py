@@ -2,51 +2,60 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from refcomm.algorithms import reductions
 from refcomm.algorithms.movements import bind_movement
 from refcomm.algorithms.routing import Route
 from refcomm.algorithms.task import Task
-from refcomm.buffers.blocks import HOST, Form, Space
+from refcomm.analysis import agreement
+from refcomm.buffers.blocks import HOST, Space
 from refcomm.buffers.codecs import Codec, codec_for
 from refcomm.buffers.cuda import Gpu
-from refcomm.buffers.dtypes import Array
+from refcomm.buffers.dtypes import Array, DType
 from refcomm.config import Settings
 from refcomm.core import shapes
 from refcomm.core.shapes import Splits
 from refcomm.ops import Op, ReduceOp
 from refcomm.records.layout import BLOCKED, BOUNDED
-from refcomm.records.spec import Spec
+from refcomm.records.model import Json
 from refcomm.tracker.entries import Signature
 from refcomm.transports.base import Start
 
 if TYPE_CHECKING:
     from refcomm.transports.team import Team
 
-_PLANS_KEPT = 1024
+_PLANS_KEPT = _LABELS_KEPT = 1024
 # From this size on, the library's blocking call is faster even where it takes time slices from its peers.
 _BULKY_BYTES = 256 << 10
+
+# The operation; the forms of what it reads and, unless in place, of what it writes; the reduce op; the root as a group
+# rank; and the split sizes.
+Key = tuple[Op, Any, Any, Any, int | None, Splits | None]
 
 
 class Plan:
     """It knows no line, label, thread or `async_op`."""
 
-    __slots__ = ("checked", "gpu", "may_block", "mode", "on_mpi", "signature", "slot", "start")
+    __slots__ = ("_remake", "checked", "gpu", "may_block", "mode", "signature", "slots", "start")
 
     def __init__(self, signature: Signature, start: Start, checked: bool, may_block: bool) -> None:
         self.signature = signature
         self.start = start
         self.checked = checked
-        self.may_block = may_block
-        self.mode = BOUNDED if signature.spec.timeout else BLOCKED
+        # Without the check, a rank cannot know that all the others are inside the same call.
+        self.may_block = may_block and checked
+        self.mode = BLOCKED
         self.gpu: Gpu | None = None
-        # For an eager all_reduce: gives where the values go before the check.
-        self.slot: Callable[[], Array] | None = None
-        # Binds the call anew for when fingerprints differ harmlessly, as when ranks have chosen different transports.
-        self.on_mpi: Callable[[], Start] | None = None
+        # For an eager all_reduce: where the values go before the check, by its round.
+        self.slots: list[Array] | None = None
+        self._remake: tuple[Planner, Key] | None = None
+
+    def on_mpi(self) -> Plan:
+        """For when fingerprints differ harmlessly, as when ranks have chosen different transports."""
+        return self if self._remake is None else self._remake[0].on_arrays(self._remake[1], on_mpi=True)
 
 
 class Planner:
@@ -56,18 +65,12 @@ class Planner:
         self, team: Team, ranks: Sequence[int], rank: int, settings: Settings, one_host: bool, oversubscribed: bool
     ) -> None:
         self.plans: dict[object, Any] = {}
-        self._ranks, self._settings, self._one_host = ranks, settings, one_host
+        self._team, self._ranks, self._settings, self._one_host = team, ranks, settings, one_host
         self._place = shapes.Place(rank, len(ranks), settings.check)
         # Some libraries spin in a blocking call, which on such a host starves the very ranks that they wait for.
         self._oversubscribed = oversubscribed
-
-        @cache
-        def route(
-            space: Space = HOST, pattern: str = "barrier", codec: Codec | None = None, on_mpi: bool = True
-        ) -> Route:
-            return Route(team, settings, space, pattern, codec, on_mpi)
-
-        self.route = route
+        # Sizes change in real programs, so what does not depend on them is worked out once.
+        self._kinds: dict[object, tuple[Signature, Route, Codec | None]] = {}
 
     def keep(self, key: object, plan: Any) -> Any:
         if len(self.plans) >= _PLANS_KEPT:
@@ -75,71 +78,66 @@ class Planner:
         self.plans[key] = plan
         return plan
 
+    def route(self, space: Space = HOST, pattern: str = "", codec: Codec | None = None, on_mpi: bool = True) -> Route:
+        return Route(self._team, self._settings, space, pattern, codec, on_mpi)
+
     def plain(self, op: Op, start: Start, backend: str = "mpi", **fields: Any) -> Plan:
         """For a collective without arrays."""
-        signature = Signature(Spec(op=op.name, backend=backend, **fields), self._place.rank)
-        return Plan(signature, start, self._settings.check or op.always_checked, not self._oversubscribed)
-
-    def on_arrays(
-        self, op: Op, reads: Any, writes: Any, reduce_op: Any, root: int | None, splits: Splits | None
-    ) -> Plan:
-        """`reads` and `writes` are the forms of the two sides, and `root` is a group rank."""
-        inputs: Sequence[Form] = reads if op.reads_list else (reads,)
-        outputs: Sequence[Form] = writes if op.writes_list else (writes,)
-        place, check = self._place, self._settings.check
-        dtype, _, space, _ = shapes.common_form(op, inputs, outputs, root == place.rank)
-        ins, outs = [form[1] for form in inputs], [form[1] for form in outputs]
-        fields, counts, expects = shapes.find_shares(op, ins, outs, splits, place)
-        codec = None
-        if op.reduces:
-            if not isinstance(reduce_op, ReduceOp):
-                raise TypeError(f"op: expected a refcomm.ReduceOp such as ReduceOp.SUM, got {reduce_op!r}")
-            codec, fields["reduce_op"] = codec_for(dtype, reduce_op, place.size), reduce_op.name
-        if root is not None:
-            fields["root"] = self._ranks[root]
-
-        all_alike = op.pattern != "all_to_all" or (check and "sends" not in fields)
-        is_flat = (not ins or (len(ins) == 1 and inputs[0][3])) and (not outs or (len(outs) == 1 and outputs[0][3]))
-        task = Task(op.pattern, dtype, root or 0, counts, expects, op.listed, all_alike, is_flat)
-        route = self.route(space, op.pattern, codec, False)
-        may_be_eager = op.pattern == "all_reduce" and check and not op.reads_list
-        eager = reductions.bind_eager(route, task, reduce_op) if may_be_eager else None
-        if eager:
-            fields["rides"] = True
-        if route.by_ucc_pointer:
-            fields["by_ucc_pointer"] = True
-
-        spec = Spec(
-            op=op.name, backend=route.transport.name, dtype=dtype.name, device=space.name,
-            inputs=shapes.recorded(op, ins), outputs=shapes.recorded(op, outs), **fields,
-        )  # fmt: skip
-        may_block = not self._oversubscribed or sum(counts) * dtype.storage.itemsize >= _BULKY_BYTES
-        start = eager[1] if eager else self._bind(op, route, task, codec)
-        plan = Plan(Signature(spec, place.rank), start, check, may_block)
-        plan.gpu, plan.slot = route.gpu, eager[0] if eager else None
-        plan.on_mpi = lambda: self._bind(
-            op, self.route(space, op.pattern, codec), task._replace(all_alike=op.pattern != "all_to_all"), codec
-        )
+        signature = Signature({"op": op.name, "backend": backend, **fields})
+        plan = Plan(signature, start, self._settings.check or op.always_checked, not self._oversubscribed)
+        plan.mode = BOUNDED if "timeout" in fields else BLOCKED
         return plan
 
-    def _bind(self, op: Op, route: Route, task: Task, codec: Codec | None) -> Start:
+    def on_arrays(self, key: Key, on_mpi: bool = False) -> Plan:
+        op, reads, writes, reduce_op, root, splits = key
+        place = self._place
+        dtype, space, is_flat, inputs, outputs = shapes.read_forms(op, reads, writes, root == place.rank)
+        fields, counts, expects = shapes.find_shares(op, inputs, outputs, splits, place)
+        if op.reduces and not isinstance(reduce_op, ReduceOp):
+            raise TypeError(f"op: expected a refcomm.ReduceOp such as ReduceOp.SUM, got {reduce_op!r}")
+        kind = (op, dtype, space, reduce_op, root, on_mpi)
+        base, route, codec = self._kinds.get(kind) or self._kinds.setdefault(kind, self._describe(*kind))
+
+        all_alike = op.pattern != "all_to_all" or (place.checks and "sends" not in fields and not on_mpi)
+        task = Task(op.pattern, dtype, root or 0, counts, expects, op.listed, all_alike, is_flat)
+        may_be_eager = op.pattern == "all_reduce" and place.checks and not op.reads_list and not on_mpi
+        slots = None
         if codec is None:
-            return bind_movement(route, task)
-        size = self._settings.segment_size
-        sizes = (
-            (size, size)
-            if size
-            else reductions.segment_bytes(route, self._one_host, bool(codec.encode or op.reads_list))
+            start = bind_movement(route, task)
+        elif may_be_eager and (eager := reductions.bind_eager(route, task, reduce_op)):
+            (slots, start), fields["rides"] = eager, True
+        else:
+            size, is_copied = self._settings.segment_size, bool(codec.encode or op.reads_list)
+            sizes = (size, size) if size else reductions.segment_bytes(route, self._one_host, is_copied)
+            start = reductions.bind_reduction(route, task, codec, sizes)
+
+        fields["inputs"], fields["outputs"] = (
+            (inputs, outputs) if not op.listed else shapes.stacked(op, inputs, outputs)
         )
-        return reductions.bind_reduction(route, task, codec, sizes)
+        agreed = (fields.get("shape", ()), fields.get("splits", ()), slots is None)
+        may_block = not self._oversubscribed or sum(counts) * dtype.storage.itemsize >= _BULKY_BYTES
+        plan = Plan(Signature(fields, place.rank, base, agreed), start, place.checks, may_block)
+        plan.gpu, plan.slots, plan._remake = route.gpu, slots, (self, key)
+        return plan
+
+    def _describe(
+        self, op: Op, dtype: DType, space: Space, reduce_op: Any, root: int | None, on_mpi: bool
+    ) -> tuple[Signature, Route, Codec | None]:
+        codec = codec_for(dtype, reduce_op, self._place.size) if op.reduces else None
+        route = self.route(space, op.pattern, codec, on_mpi)
+        fields: Json = {"op": op.name, "backend": route.transport.name, "dtype": dtype.name, "device": space.name}
+        fields |= {"reduce_op": reduce_op.name} if codec else {}
+        fields |= {} if root is None else {"root": self._ranks[root]}
+        fields |= {"by_ucc_pointer": True} if route.by_ucc_pointer else {}
+        return Signature(fields), route, codec
 
 
-def labelled(signature: Signature, label: object, group_rank: int) -> Signature:
+def labelled(signature: Signature, label: object) -> Signature:
     if not isinstance(label, str):
         raise TypeError(f"label: expected a str or None, got {label!r}")
-    return _labelled(signature, str(label), group_rank)
+    return _labelled(signature, label)
 
 
-@lru_cache(maxsize=_PLANS_KEPT)
-def _labelled(signature: Signature, label: str, group_rank: int) -> Signature:
-    return Signature(signature.spec.replace(label=label), group_rank)
+@lru_cache(maxsize=_LABELS_KEPT)
+def _labelled(signature: Signature, label: str) -> Signature:
+    return Signature({"label": str(label)}, base=signature, agreed=agreement.digest(str(label)))

@@ -62,8 +62,6 @@ class Progress:
     def spin(self, request: Request) -> bool:
         """Poll briefly, for the common case that the peers are about to arrive."""
         test = request.Test
-        if test():
-            return True
         if self.oversubscribed:
             for _ in _OVERSUBSCRIBED_SPINS:
                 os.sched_yield()

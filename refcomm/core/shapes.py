@@ -7,7 +7,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from refcomm.buffers.blocks import Form
+from refcomm.buffers.blocks import Form, Space
+from refcomm.buffers.dtypes import DType
 from refcomm.ops import Op
 from refcomm.records.model import Json
 
@@ -33,8 +34,13 @@ def parse_splits(sizes: Any, name: str) -> tuple[int, ...] | None:
         raise TypeError(f"{name}: expected a list of whole numbers, got {sizes!r}") from None
 
 
-def common_form(op: Op, inputs: Sequence[Form], outputs: Sequence[Form], is_root: bool) -> Form:
-    """The first array's form, whose dtype and device all the others have."""
+def read_forms(op: Op, reads: Any, writes: Any, is_root: bool) -> tuple[DType, Space, bool, Shapes, Shapes]:
+    """The dtype and device that all arrays have, whether each side is one dense array, and the two sides' shapes."""
+    if op.in_place and not op.reads_list:
+        dtype, shape, space, is_dense = reads
+        return dtype, space, is_dense, (shape,), (shape,)
+    inputs: Sequence[Form] = reads if op.reads_list else (reads,)
+    outputs: Sequence[Form] = inputs if op.in_place else writes if op.writes_list else (writes,)
     if op.listed and op.root:
         name, count = (op.reads, len(inputs)) if op.reads_list else (op.writes, len(outputs))
         if is_root and not count:
@@ -56,7 +62,8 @@ def common_form(op: Op, inputs: Sequence[Form], outputs: Sequence[Form], is_root
             raise ValueError(
                 f"{where}: expected an array on {first[2].name}, like the others, got one on {form[2].name}"
             )
-    return first
+    is_flat = all(len(side) <= 1 and all(form[3] for form in side) for side in (inputs, outputs))
+    return first[0], first[2], is_flat, [form[1] for form in inputs], [form[1] for form in outputs]
 
 
 def find_shares(op: Op, inputs: Shapes, outputs: Shapes, splits: Splits | None, place: Place) -> Shares:
@@ -66,14 +73,14 @@ def find_shares(op: Op, inputs: Shapes, outputs: Shapes, splits: Splits | None, 
     return _LAYOUTS[op.pattern](op, inputs, outputs, splits, place)
 
 
-def recorded(op: Op, shapes: Shapes) -> Shapes:
-    """As PyTorch records them: equal shares as one stacked shape."""
-    stacks = op.listed and op.pattern != "all_to_all" and len(shapes) > 1 and shapes.count(shapes[0]) == len(shapes)
-    return [(len(shapes), *shapes[0])] if stacks else shapes
+def stacked(op: Op, *sides: Shapes) -> list[Shapes]:
+    """As PyTorch records the lists of a listed operation: equal shares as one stacked shape."""
+    stacks = op.pattern != "all_to_all"
+    return [[(len(side), *side[0])] if stacks and len(side) > 1 and len(set(side)) == 1 else side for side in sides]
 
 
 def _in_place(op: Op, inputs: Shapes, outputs: Shapes, splits: Splits | None, place: Place) -> Shares:
-    return {"shape": [*map(_squeezed, inputs)]}, (sum(map(math.prod, inputs)),), ()
+    return {"shape": (*map(_squeezed, inputs),)}, (sum(map(math.prod, inputs)),), ()
 
 
 def _gathering(op: Op, inputs: Shapes, outputs: Shapes, splits: Splits | None, place: Place) -> Shares:
@@ -102,9 +109,9 @@ def _shared_out(op: Op, own: Shapes, own_name: str, whole: Shapes, whole_name: s
         for rank in range(size) if op.root else (place.rank,):
             _expect_alike(whole[rank], f"{whole_name}[{rank}]", own[0], own_name)
         if not op.root and len(set(map(_squeezed, whole))) > 1:
-            counts = [*map(math.prod, whole)]
+            counts = (*map(math.prod, whole),)
             return {"splits": counts}, counts, ()
-    return {"shape": [*map(_squeezed, own)]}, [count] * size, ()
+    return {"shape": (*map(_squeezed, own),)}, [count] * size, ()
 
 
 def _exchanging(op: Op, inputs: Shapes, outputs: Shapes, splits: Splits | None, place: Place) -> Shares:
@@ -123,7 +130,7 @@ def _exchanging(op: Op, inputs: Shapes, outputs: Shapes, splits: Splits | None, 
             f"{op.writes}: expected room for the {sends[rank]} elements that this rank sends itself, "
             f"got {expects[rank]}"
         )
-    return {"shape": [_squeezed(inputs[0])]} if even else {"sends": sends, "expects": expects}, sends, expects
+    return {"shape": (_squeezed(inputs[0]),)} if even else {"sends": sends, "expects": expects}, sends, expects
 
 
 _LAYOUTS: dict[str, Callable[[Op, Shapes, Shapes, Splits | None, Place], Shares]] = {

@@ -148,6 +148,10 @@ class Future(concurrent.futures.Future[Any]):
             self._work.exception()
 
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
+        # A call that ended at once has no context, and its callbacks run here and now.
+        if self._work._call.steps is None:
+            super().add_done_callback(fn)
+            return
         context = self._work._call.context
 
         def run(future: object) -> None:

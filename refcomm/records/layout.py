@@ -74,11 +74,14 @@ def plan_sections(capacity: int, world_size: int) -> Sections:
     return sections
 
 
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+# What json.dumps makes anew for every document, which takes as long as encoding a spec does.
+_to_json = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
+    None, json.JSONEncoder().default, json.encoder.encode_basestring_ascii, None, ":", ",", False, False, True
+)
 
 
 def encode(document: object) -> bytes:
-    return _to_json(document).encode()
+    return "".join(_to_json(document, 0)).encode()
 
 
 def frame(stamp: int, body: bytes) -> bytes:

@@ -55,6 +55,7 @@ GroupLike = ProcessGroup | int | None
 class _World:
     def __init__(self) -> None:
         self.runtime: Runtime | None = None
+        self.group: Group | None = None
         self.handle: ProcessGroup | None = None
         self._lock = threading.Lock()
         self._lifecycle = Lifecycle()
@@ -74,13 +75,13 @@ class _World:
 
             runtime = Runtime(launch(comm, settings, rank, world_size), settings)
             self._lifecycle.adopt(runtime)
-            self.runtime, self.handle = runtime, ProcessGroup(runtime.world)
+            self.runtime, self.group, self.handle = runtime, runtime.world, ProcessGroup(runtime.world)
 
     def stop(self) -> None:
         runtime = self.require()
         if not runtime.is_forked:
             self._lifecycle.finish(runtime, "called destroy_process_group()")
-        self.runtime = self.handle = None
+        self.runtime = self.group = self.handle = None
 
     def require(self) -> Runtime:
         if self.runtime is None:

@@ -6,28 +6,49 @@ import struct
 
 from refcomm.analysis import agreement
 from refcomm.records import layout
+from refcomm.records.model import Json
 from refcomm.records.spec import Spec
 from refcomm.tracker.counters import GroupCounters
 from refcomm.tracker.sites import Site
+
+_PAIRWISE = frozenset(("sends", "to", "from", "other_buffer"))
 
 
 class Signature:
     """All that the record says about a call and that is the same each time that it is made."""
 
-    __slots__ = ("balance", "fingerprint", "position", "spec", "text")
+    __slots__ = ("_base", "_own", "balance", "fingerprint", "position", "text")
 
-    def __init__(self, spec: Spec, group_rank: int) -> None:
-        self.spec = spec
-        self.fingerprint = agreement.fingerprint(spec)
-        self.balance = agreement.balance(spec, group_rank)
-        self.text = layout.encode(vars(spec))
+    def __init__(self, fields: Json, group_rank: int = 0, base: Signature | None = None, agreed: object = ()) -> None:
+        """`fields` are those of a spec. It is much cheaper to add a few to those of a `base`.
+
+        Then `agreed` stands for those that ranks must agree on. It is tuples of ints, which hash alike everywhere.
+        """
+        self._base, self._own, text = base, fields, layout.encode(fields)
+        if base is None:
+            self.text, self.fingerprint, self.balance = text, agreement.fingerprint(fields), 0
+        else:
+            self.text, self.balance = b"%b,%b" % (base.text[:-1], text[1:]), base.balance
+            self.fingerprint = hash((base.fingerprint, agreed)) % agreement.MODULUS
+        if not _PAIRWISE.isdisjoint(fields):
+            self.balance = agreement.balance(self.spec, group_rank)
         # Where the text last went in the record.
         self.position = -1
+
+    @property
+    def fields(self) -> Json:
+        return self._own if self._base is None else self._base.fields | self._own
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(**self.fields)
 
 
 class CallRecord:
     """A call that has been numbered. Its entry is the words from `base` on, which only the tracker writes."""
 
+    # The rest have defaults, so making one costs nothing.
+    __slots__ = ("__dict__", "base", "counters", "is_open", "seq", "signature", "site", "words")
     words: memoryview
     base: int
     counters: GroupCounters
@@ -35,7 +56,7 @@ class CallRecord:
     site: Site
     # The number of collectives on its group so far, itself included.
     seq: int
-    is_open = False
+    is_open: bool
     # When the program last asked about the call.
     polled = 0
     # Set when the program has given up on the call, which then has no time left.
@@ -61,4 +82,4 @@ class CallRecord:
 
     @property
     def timeout(self) -> float:
-        return 0.0 if self.expired else self.signature.spec.timeout or self.counters.timeout
+        return 0.0 if self.expired else self.signature.fields.get("timeout") or self.counters.timeout

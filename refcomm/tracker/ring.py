@@ -39,7 +39,7 @@ class Ring:
     def __init__(self, writer: RecordWriter) -> None:
         self.writer = writer
         self.calls = 0
-        # Open calls by their place in the ring, and those that the ring had no room for.
+        # Open calls by their place in the ring, and those that the ring had no room for, whose base is 0.
         self._open: dict[int, CallRecord] = {}
         self._spilled: dict[CallRecord, None] = {}
         self._words = writer.words
@@ -60,27 +60,30 @@ class Ring:
         batch: int = 0,
     ) -> int:
         """Number and record a call, and return the time. The members of a `batch` share that number."""
-        now, floor, words = monotonic_ns(), self.writer.text_floor, self._words
-        if signature.position < floor or site.position < floor:
+        now = monotonic_ns()
+        if signature.position < (floor := self.writer.text_floor) or site.position < floor:
             self._renew_texts(signature, site)
-        while self._cursor in self._open:
+        while (base := self._cursor) in self._open:
             self._make_room()
         # Atomic to the end.
-        entry.base = base = self._cursor
         self._cursor = base + ENTRY_WORDS if base < self._last else self._first
         self.calls = serial = self.calls + 1
         counters.operations = op_id = counters.operations + 1
+        entry.words = words = self._words
         if kind == COLLECTIVE:
-            entry.seq = words[counters.row + SENT_WORD] = counters.collectives = counters.collectives + 1
+            words[counters.row + SENT_WORD] = counters.collectives = counters.collectives + 1
             pairing = signature.balance
-        else:
-            entry.seq = counters.collectives
-            counters.messages += not batch
-        entry.words, entry.counters = words, counters
-        entry.signature, entry.site, entry.is_open = signature, site, True
+        elif not batch:
+            counters.messages += 1
+        entry.seq = seq = counters.collectives
+        entry.base = base
+        entry.counters = counters
+        entry.signature = signature
+        entry.site = site
+        entry.is_open = True
         self._open[base] = entry
         _write_entry(
-            words, 8 * base, serial, now, entry.seq, batch or counters.messages, op_id, pairing, signature.fingerprint,
+            words, 8 * base, serial, now, seq, batch or counters.messages, op_id, pairing, signature.fingerprint,
             signature.position, site.position, peer, tag, counters.pg_id, kind, mode, serial,
         )  # fmt: skip
         return now
@@ -89,9 +92,10 @@ class Ring:
         counters.messages = number = counters.messages + 1
         return number
 
-    def start(self, entry: CallRecord, now: int) -> None:
-        """Note that data begins to move."""
-        entry.words[entry.base + STARTED_WORD] = now
+    def start(self, entry: CallRecord) -> int:
+        """Note that data begins to move, and return the time."""
+        entry.words[entry.base + STARTED_WORD] = now = monotonic_ns()
+        return now
 
     def match(self, entry: CallRecord, peer: int, pairing: int) -> None:
         """Note which message a receive has got, whose data now begins to move."""
@@ -104,16 +108,15 @@ class Ring:
     def end(self, entry: CallRecord, failed: bool = False) -> None:
         now = monotonic_ns()
         # Atomic to the end.
-        if not entry.is_open:
-            return
-        words, base, entry.is_open = entry.words, entry.base, False
-        if failed:
-            words[base + KIND_WORD] |= 1 << layout.FAILED_BIT
-        words[base + ENDED_WORD] = now
-        if words is self._words:
-            del self._open[base]
-        else:
-            del self._spilled[entry]
+        if entry.is_open:
+            entry.is_open = False
+            if failed:
+                entry.words[entry.base + KIND_WORD] |= 1 << layout.FAILED_BIT
+            entry.words[entry.base + ENDED_WORD] = now
+            if entry.base:
+                del self._open[entry.base]
+            else:
+                del self._spilled[entry]
 
     def withdraw(self, entry: CallRecord) -> None:
         """Take back a call that was refused before any other rank could see it."""
@@ -157,10 +160,10 @@ class Ring:
     def _renew_texts(self, signature: Signature, site: Site) -> None:
         writer = self.writer
         if signature.position < writer.text_floor:
-            if len(signature.text) > writer.text_limit:
-                brief = {key: value for key, value in vars(signature.spec).items() if len(layout.encode(value)) < 256}
-                signature.text = layout.encode({**brief, "abridged": True})
-            signature.position = writer.add_text(signature.text)
+            if len(text := signature.text) > writer.text_limit:
+                brief = {key: value for key, value in signature.fields.items() if len(layout.encode(value)) < 256}
+                text = layout.encode({**brief, "abridged": True})
+            signature.position = writer.add_text(text)
         if site.position < writer.text_floor:
             site.position = writer.add_text(site.text)
 

@@ -44,22 +44,21 @@ class Sites:
 
     def __init__(self) -> None:
         # A frame that is not the user's leaves only its code, for the same reason that a site keeps it.
-        self._known: dict[tuple[int, int, int], Site | CodeType] = {}
+        self._sites: dict[tuple[int, int, int], Site | CodeType] = {}
 
-    def find(self, depth: int = 0) -> Site:
-        """The innermost frame outside refcomm and the frameworks. The first `depth` are known to be refcomm's."""
+    def find_site(self, depth: int = 1) -> Site:
+        """The innermost frame outside refcomm and the frameworks. It is known to be `depth` or more frames up."""
         try:
-            frame = _getframe(depth + 1)
+            frame = _getframe(depth)
         except ValueError:
             frame = _getframe()
         while True:
-            key = (id(frame.f_code), frame.f_lasti, get_ident())
             try:
-                site = self._known[key]
+                site = self._sites[key := (id(frame.f_code), frame.f_lasti, get_ident())]
             except KeyError:
-                if len(self._known) >= _MAX_SITES:
-                    self._known.clear()
-                site = self._known[key] = Site(frame) if _is_users(frame) else frame.f_code
+                if len(self._sites) >= _MAX_SITES:
+                    self._sites.clear()
+                site = self._sites[key] = Site(frame) if _is_users(frame) else frame.f_code
             if type(site) is Site:
                 return site
             if frame.f_back is None:

@@ -29,13 +29,13 @@ _MANY_OPEN_CALLS = 128
 _RESERVED_ROWS = 4096
 
 
-class Tracker(Ring):
+class Tracker(Ring, Sites):
     def __init__(self, path: Path | None, identity: Json, capacity: int) -> None:
-        super().__init__(RecordWriter(path, identity, capacity))
+        Ring.__init__(self, RecordWriter(path, identity, capacity))
+        Sites.__init__(self)
         self.identity = identity
         self.rank: int = identity["rank"]
         self.folder = self.writer.path.parent if self.writer.path else None
-        self.find_site = Sites().find
         self.groups: dict[str, GroupCounters] = {}
         self.failures: dict[str, Failure] = {}
         self.state: Json = {}
@@ -96,12 +96,16 @@ class Tracker(Ring):
 
     def count(self, counters: GroupCounters, peer: int, tag: int, word: int, change: int = 1) -> int:
         """Add to a channel's sent or received. Returns the new count, or 0 if the tag has no counter of its own."""
-        row = counters.channels.get((peer, tag))
-        is_own = True
-        if row is None:
+        try:
+            index = counters.channels[peer, tag] + word
+        except KeyError:
             row, is_own = self._find_row(counters, peer, tag)
-        self._words[row + word] = count = self._words[row + word] + change
-        return count if is_own else 0
+            index = row + word
+            if not is_own:
+                self._words[index] += change
+                return 0
+        self._words[index] = count = self._words[index] + change
+        return count
 
     def _find_row(self, counters: GroupCounters, peer: int, tag: int) -> tuple[int, bool]:
         # Once a peer's tags are pooled, a new row would miss that tag's earlier messages.

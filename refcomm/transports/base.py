@@ -69,6 +69,8 @@ class Check(Protocol):
 
     # Ends once every rank has posted.
     request: Request
+    # The latest round, modulo 4, where that matters.
+    round: int
 
     def post(self, fingerprint: int, balance: int, may_block: bool) -> bool:
         """True if every rank is seen within moments to post the very same. If not, wait for `request`."""

@@ -126,7 +126,7 @@ class MpiCheck:
         self._comm = comm
         self._size = comm.Get_size()
         self._sums = array.array("Q", [0, 0])
-        self._expected = 0
+        self._expected = self.round = 0
         self.request: Request = MPI.REQUEST_NULL
 
     def post(self, fingerprint: int, balance: int, may_block: bool) -> bool:

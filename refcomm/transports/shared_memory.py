@@ -8,7 +8,7 @@ import ctypes
 import mmap
 import os
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -42,11 +42,13 @@ class SharedMemory:
 
     def __init__(self, memory: memoryview, size: int, rank: int) -> None:
         halves = memory[: len(memory) // 2], memory[len(memory) // 2 :]
-        self._size, self._rank = size, rank
+        self._size, self._rank, self._neighbour, self._is_pair = size, rank, rank - 1, size == 2
         self._rows = [half[: 8 * size].cast("Q") for half in halves]
         self._tables = [half[_row_bytes(size) :] for half in halves]
         # The latest round, modulo 4. It starts at phase 1, because fresh memory is at phase 0.
-        self._round = 1
+        self.round = 1
+        # After each round: the next, its row, and the low bits of a word by whether its rank may block.
+        self._next = [(turn, self._rows[turn & 1], (turn >> 1, turn >> 1 | 2)) for turn in (1, 2, 3, 0)]
         # The fingerprint of a round whose outcome is not known yet.
         self._open: int | None = None
         # An overflow must not become a warning, or with the caller's np.seterr an exception.
@@ -56,27 +58,31 @@ class SharedMemory:
         self.request: Request = self
 
     def post(self, fingerprint: int, balance: int, may_block: bool) -> bool:
-        self._round = turn = (self._round + 1) & 3
-        row, rank = self._rows[turn & 1], self._rank
-        value = (fingerprint + balance) % MODULUS if balance else fingerprint
-        row[rank] = word = value << 2 | (may_block << 1 | turn >> 1)
-        # Words with a balance differ even if all is well. A rank that may not block should not keep the processor.
-        for _ in () if balance else _GLANCES if may_block else _ONE_GLANCE:
-            if row[rank - 1] == word and (self._size == 2 or row.tolist().count(word) == self._size):
+        self.round, row, phase = self._next[self.round]
+        if balance:
+            # The words differ even if all is well.
+            row[self._rank] = (fingerprint + balance) % MODULUS << 2 | phase[may_block]
+        else:
+            row[self._rank] = word = fingerprint << 2 | phase[may_block]
+            if self._is_pair and row[self._neighbour] == word:
                 return True
+            # A rank that may not block should not keep the processor.
+            for _ in _GLANCES if may_block else _ONE_GLANCE:
+                if row[self._neighbour] == word and (self._is_pair or row.tolist().count(word) == self._size):
+                    return True
         self._open = fingerprint
         return False
 
     def Test(self) -> bool:
-        phase = self._round >> 1
-        for word in self._rows[self._round & 1].tolist():  # noqa: SIM110
+        phase = self.round >> 1
+        for word in self._rows[self.round & 1].tolist():  # noqa: SIM110
             if word & 1 != phase:
                 return False
         return True
 
     def outcome(self) -> tuple[bool, bool]:
         total, blocking = -self._size * (self._open or 0), 2
-        for word in self._rows[self._round & 1].tolist():
+        for word in self._rows[self.round & 1].tolist():
             total += word >> 2
             blocking &= word
         self._open = None
@@ -84,28 +90,31 @@ class SharedMemory:
 
     def withdraw(self) -> None:
         if self._open is not None:
-            self._rows[self._round & 1][self._rank] ^= 1
+            self._rows[self.round & 1][self._rank] ^= 1
             self._open = None
 
-    def bind_eager(self, dtype: np.dtype[Any], op: str, count: int) -> tuple[Callable[[], Array], Start] | None:
-        """If there is room: what gives the slot to fill before `post`, and the all_reduce that follows the check.
+    def bind_eager(self, dtype: np.dtype[Any], op: str, count: int) -> tuple[list[Array], Start] | None:
+        """If there is room: by `round`, the slot to fill before `post`, and the all_reduce that follows the check.
 
         Every rank combines the same table in the same order, so all get the same bits.
         """
-        size, ufunc, quietly = self._size, _UFUNCS[op], self._quiet.run
+        size, ufunc = self._size, _UFUNCS[op]
+        quietly: Any = self._quiet.run
         if not _CAN_BE_EAGER or not 0 < size * count * dtype.itemsize <= _TABLE_BYTES:
             return None
         tables = [np.ndarray((size, count), dtype, table) for table in self._tables]
         # Both are indexed by the latest round.
         slots = [table[self._rank] for table in tables[::-1]] * 2
-        inputs = [(table[0], table[1]) if size == 2 else (table, 0, dtype) for table in tables] * 2
-        combiners: list[Any] = [partial(quietly, ufunc if size == 2 else ufunc.reduce, *given) for given in inputs]
+        # For two ranks, one call on the two rows is faster than a reduction.
+        combine = ufunc if size == 2 else partial(ufunc.reduce, dtype=dtype)
+        operands = [(table[0], table[1]) if size == 2 else (table, 0) for table in tables] * 2
 
         def start(send: Array, recv: Array, blocking: bool) -> Iterable[Request]:
-            combiners[self._round](out=recv)
+            first, second = operands[self.round]
+            quietly(combine, first, second, out=recv)
             return ()
 
-        return lambda: slots[self._round], start
+        return slots, start
 
 
 def _row_bytes(size: int) -> int:

@@ -33,7 +33,7 @@ class KnownCall(Origin):
         self, tracker: Tracker, group: Communicator, signature: Signature, site: Site, mode: int, kind: int
     ) -> None:
         self.tracker, self.group, self.mode, self.kind = tracker, group, mode, kind
-        self.signature, self.site, self.dtype = signature, site, sys.intern(signature.spec.dtype or RAW)
+        self.signature, self.site, self.dtype = signature, site, sys.intern(signature.fields.get("dtype", RAW))
 
     def begin(self) -> TrackedCall:
         """For a collective."""
@@ -91,6 +91,7 @@ class KnownCall(Origin):
 class TrackedCall(CallRecord):
     """An open call, and for a nonblocking one the state of its request."""
 
+    __slots__ = ("began", "channel", "owner", "plan")
     plan: KnownCall
     # For a message.
     channel: PeerAndTag

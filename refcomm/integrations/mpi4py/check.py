@@ -61,7 +61,7 @@ class CallCheck:
 
     def _compare(self, comm: Any, entry: TrackedCall) -> None:
         counters = entry.counters
-        own = json.dumps([vars(entry.signature.spec), entry.site.frame]).encode()
+        own = json.dumps([entry.signature.fields, entry.site.frame]).encode()
         own_size, sizes = np.array([len(own)]), np.empty(len(counters.ranks), int)
         self._wait(self._gather(comm, own_size, sizes))
         # Padded, because mpi4py frees the counts of an Iallgatherv while MPI may still read them.

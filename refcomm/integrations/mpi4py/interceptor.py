@@ -15,7 +15,6 @@ from refcomm.integrations.mpi4py.calls import KnownCall, TrackedCall
 from refcomm.integrations.mpi4py.communicators import Communicator, Communicators
 from refcomm.records.layout import BLOCKED, COLLECTIVE
 from refcomm.records.model import Json
-from refcomm.records.spec import Spec
 from refcomm.tracker.entries import Signature
 from refcomm.tracker.sites import Site, is_own
 from refcomm.tracker.tracker import Tracker
@@ -50,7 +49,7 @@ class Interceptor:
         if plan is None:
             if len(group.plans) >= _PLANS_KEPT:
                 group.plans.clear()
-            signature = Signature(Spec(**describe()), group.rank)
+            signature = Signature(describe(), group.rank)
             plan = group.plans[key] = KnownCall(self.tracker, group, signature, self._site(frame), mode, kind)
         return plan
 

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from refcomm.core.work import Work
 from refcomm.integrations.torch.arguments import limit_of
+from refcomm.runtime.world import current
 
 
 class TorchWork(dist.Work):  # type: ignore[misc]
@@ -70,7 +71,7 @@ class TorchWork(dist.Work):  # type: ignore[misc]
         caller = sys._getframe().f_back
         # C++ leaves no frame, so the caller then seems to be a function that never mentions this method.
         from_python = caller is not None and "get_future" in caller.f_code.co_names
-        in_background = all(call._call.context.watchdog.threaded for call in self.calls)
+        in_background = not self.calls or current.runtime is None or current.runtime.watchdog.threaded
         if from_python and not _in_ddp_hook(caller):
             if not in_background:
                 self.wait()
