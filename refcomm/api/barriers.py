@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from refcomm import ops
@@ -42,15 +43,17 @@ def _barrier(op: Op, group: GroupLike, async_op: bool, timeout: Any, wait_all_ra
         return None
     if tracers and is_tracing():
         shown = {"group": group, "async_op": async_op, "timeout": timeout, "wait_all_ranks": wait_all_ranks}
-        work: Work | None = record(
-            op.node, [(op, shown)], lambda _: _barrier(op, group, async_op, timeout, wait_all_ranks)
-        )
+        work: Work | None = record(op.node, [(op, shown)], partial(_replay, op))
         return work
     key = (op, None if timeout is None else seconds(timeout), wait_all_ranks)
     plan = target.plans.get(key) or target.planner.keep(key, _plan(target, *key))
     deadline = time.monotonic() + (key[1] or target.counters.timeout) if op.always_checked else None
     call = target.run(plan, deadline, None, None, async_op)
     return hand_out(call) if async_op else None
+
+
+def _replay(op: Op, given: dict[str, Any]) -> Work | None:
+    return _barrier(op, **given)
 
 
 def _plan(group: Group, op: Op, timeout: float | None, wait_all_ranks: bool | None) -> Plan:

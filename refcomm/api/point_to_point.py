@@ -8,6 +8,7 @@ from typing import Any
 from refcomm import ops
 from refcomm.api.dispatch import Part, hand_out, is_tracing, record, tracers
 from refcomm.buffers.views import Wrapper, view
+from refcomm.core.collector import pause_collector, resume_collector
 from refcomm.core.group import Group
 from refcomm.core.work import Work
 from refcomm.ops import Op
@@ -93,13 +94,25 @@ def message(
     if type(tag) is not int or not 0 <= tag <= target.point_to_point.max_tag:
         tag = _tag(target, tag)
     if tracers and is_tracing():
-        shown = {"tensor": tensor, op.root: peer, "group": group, "tag": tag, f"group_{op.root}": group_peer}
-        return record(
-            op.node, [(op, shown)], lambda given: message(op, group, given["tensor"], peer, group_peer, tag, async_op)
-        )
-    form, data, owner = view(tensor, "tensor", op is ops.RECV)
-    call = target.point_to_point.run(op, form, data, owner, index, tag, async_op)
+        return _traced(op, group, tensor, peer, group_peer, tag, async_op)
+    try:
+        # A finalizer may wait for a send whose peer waits likewise, so a receive is under way before one can run.
+        if (receives := op is ops.RECV) and not isinstance(tensor, Wrapper):
+            pause_collector()
+        form, data, owner = view(tensor, "tensor", receives)
+        call = target.point_to_point.run(op, form, data, owner, index, tag, async_op)
+    finally:
+        if op is ops.RECV:
+            resume_collector()
     return hand_out(call, [tensor] if op.writes else (), owner) if async_op else op.writes and call.source
+
+
+def _traced(op: Op, group: GroupLike, tensor: Any, peer: Any, group_peer: Any, tag: int, async_op: bool) -> Any:
+    def make(given: dict[str, Any]) -> Any:
+        return message(op, group, given["tensor"], peer, group_peer, tag, async_op)
+
+    shown = {"tensor": tensor, op.root: peer, "group": group, "tag": tag, f"group_{op.root}": group_peer}
+    return record(op.node, [(op, shown)], make)
 
 
 def _batch(members: Any) -> Any:

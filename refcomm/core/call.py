@@ -5,7 +5,6 @@ Like the tracker, this takes no lock, since a finalizer or a signal handler may 
 
 from __future__ import annotations
 
-import gc
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +12,7 @@ from threading import get_ident
 from typing import Any
 
 from refcomm.analysis.stalls import STALL_AGE
+from refcomm.core.collector import pause_collector, resume_collector
 from refcomm.core.context import Context
 from refcomm.core.progress import keep_for_ever
 from refcomm.errors import DistBackendError, DistError
@@ -96,7 +96,7 @@ class Call(CallRecord):
     callbacks: tuple[Callable[[], object], ...] = ()
     # Whoever holds its future may be waiting where refcomm cannot see.
     has_future = False
-    _is_sync = False
+    _may_block = False
     _steps_taken = 0
     _waiters = 0
     _is_watched = False
@@ -114,13 +114,15 @@ class Call(CallRecord):
             self.steps = steps
             self._enlist()
             return self
-        # Once it has begun, it may block inside the library, which only its own thread may do.
-        self.thread = 0 if request is None else get_ident()
+        # Once it has begun, a collective may block inside the library, which only its own thread may do.
+        self._may_block = request is not None and self.queue is not None
+        self.thread = get_ident() if request is not None else 0
         # The wait began with the call, so the record must not start it afresh.
-        self._is_sync, self._is_watched, self.resumes_until = True, True, math.inf
+        self._is_watched, self.resumes_until = True, math.inf
         try:
             self.steps = steps
             self._enlist()
+            resume_collector()
             self.wait()
         except BaseException as raised:
             # The program owns its arrays again, so the call must stop.
@@ -177,19 +179,13 @@ class Call(CallRecord):
         return True
 
     def _step(self, raised: BaseException | None = None) -> None:
-        """Go on to the next request, or end the call.
-
-        A generator cannot be entered twice, so no finalizer may run meanwhile, if it could hold this call's Work.
-        """
-        global _collection_is_owed
+        """Go on to the next request, or end the call."""
         self.is_stepping = True
         self._steps_taken += 1
         try:
-            if not self._is_sync:
-                _stepping[self] = None
-                if gc.isenabled():
-                    _collection_is_owed = True
-                    gc.disable()
+            # A generator cannot be entered twice, so a finalizer that needs this call must not run meanwhile.
+            if not self._may_block:
+                pause_collector()
             if raised is not None or self.counters.failure is not None:
                 self._end(self._fail(raised))
             elif (request := next(self.steps, None)) is None:  # type: ignore[arg-type]
@@ -198,10 +194,7 @@ class Call(CallRecord):
                 self.request = request
         finally:
             self.is_stepping = False
-            _stepping.pop(self, None)
-            if _collection_is_owed and not _stepping:
-                _collection_is_owed = False
-                gc.enable()
+            resume_collector()
 
     def _end(self, error: BaseException | None) -> None:
         """An interrupt may cut this short, and it is then called again."""
@@ -335,8 +328,3 @@ class Call(CallRecord):
             afresh = change > 0 and self.queue is None and time.monotonic() > self.resumes_until
             self.context.tracker.watch(self, mode, afresh or not self._is_watched)
             self._is_watched = True
-
-
-# The calls whose steps have paused the garbage collector, and whether it was running before.
-_stepping: dict[Call, None] = {}
-_collection_is_owed = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import queue
@@ -51,6 +52,8 @@ class Progress:
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._is_asleep = False
         self._stopping = False
+        # The thread that has stopped the others, and may itself go on waiting.
+        self._survivor = 0
         self._thread = start_thread("progress", self._run) if threaded else None
 
     def add(self, call: Pending) -> None:
@@ -80,7 +83,7 @@ class Progress:
         self._waiters.append(None)
         try:
             while not call.is_done:
-                if self._stopping:
+                if self._stopping and threading.get_ident() != self._survivor:
                     self._park()
                 current = call.first()
                 moved = current.advance()
@@ -117,8 +120,8 @@ class Progress:
         return moved
 
     def stop(self) -> None:
-        """After this, no thread of this object is inside MPI. Calls that are still pending keep their buffers."""
-        self._stopping = True
+        """After this, no other thread is inside MPI for refcomm. Calls that are still pending keep their buffers."""
+        self._stopping, self._survivor = True, threading.get_ident()
         self._wake.put(None)
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join(5)
@@ -154,10 +157,13 @@ class Progress:
                     time.sleep(idle / 10)
             elif transferring:
                 time.sleep(idle / 100)
+            elif idle <= _LINGER:
+                time.sleep(0.001 + idle / 50)
             else:
-                time.sleep(
-                    max(min(0.001 + idle / 50, _LONGEST_BACKGROUND_NAP), min(100 * cost, 0.1) * (idle > _LINGER))
-                )
+                self._is_asleep = True
+                with contextlib.suppress(queue.Empty):
+                    self._wake.get(timeout=max(min(0.001 + idle / 50, _LONGEST_BACKGROUND_NAP), min(100 * cost, 0.1)))
+                    moved_at = time.monotonic()
 
 
 def keep_for_ever(owner: object) -> None:

@@ -28,12 +28,17 @@ def process_state(identity: Json) -> str | None:
     return STOPPED if stat[0] == "T" else RUNNING
 
 
-def descendants(pid: int) -> list[int]:
-    children: list[int] = []
+def children(pid: int) -> list[int]:
+    found: list[int] = []
     for listing in Path(f"/proc/{pid}/task").glob("*/children"):
         with contextlib.suppress(OSError):
-            children += map(int, listing.read_text().split())
-    return children + [grandchild for child in children for grandchild in descendants(child)]
+            found += map(int, listing.read_text().split())
+    return found
+
+
+def descendants(pid: int) -> list[int]:
+    own = children(pid)
+    return own + [grandchild for child in own for grandchild in descendants(child)]
 
 
 @cache

@@ -69,7 +69,10 @@ def launch(comm: Any, settings: Settings, rank: int, world_size: int) -> Launch:
         raise ValueError("comm: expected a communicator that this rank is a member of, got COMM_NULL")
     for name, given, actual in (("rank", rank, comm.Get_rank()), ("world_size", world_size, comm.Get_size())):
         if given not in (-1, None, actual):
-            raise ValueError(f"{name}: expected {actual}, which is what MPI says, got {given!r}; leave it out")
+            raise ValueError(
+                f"{name}: expected {actual}, which is what MPI says, got {given!r}; "
+                "launch as many ranks as the program expects, and take the rank from MPI"
+            )
     try:
         return _drive(_meet(comm, settings), settings, comm.Get_rank())
     except (MPI.Exception, UccError) as error:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any, NoReturn, Protocol
 
@@ -15,9 +16,8 @@ from refcomm.core.work import verdict_behind
 from refcomm.errors import DistError
 from refcomm.ranks import fold
 from refcomm.records.model import Json
-from refcomm.runtime.finalizers import run_communicating_finalizers
 from refcomm.runtime.signals import Signals
-from refcomm.runtime.teardown import after_exit_handlers
+from refcomm.runtime.teardown import after_exit_handlers, after_finalizers
 from refcomm.tracker.sites import is_own, main_stack
 from refcomm.tracker.tracker import Tracker
 from refcomm.watchdog.termination import abort_job, fail_at_exit, flush_output
@@ -35,6 +35,9 @@ class Participant(Protocol):
     watchdog: Watchdog
 
     def finish(self, by: str, drain: bool) -> None: ...
+
+    def go_on_alone(self) -> None:
+        """Python is about to stop every other thread, and finalizers may still make calls."""
 
     def release(self) -> None: ...
 
@@ -149,26 +152,47 @@ class Lifecycle:
         )
         if error and uncaught and not hasattr(sys, "ps1") and self._runtimes and not self._has_raised():
             self._note_exception(self._runtimes[-1], error, shown=True)
-        if self._runtimes and not self._has_raised():
-            run_communicating_finalizers()
-            if self._mpi.Is_finalized():
-                return
-        self._shut_down("exited")
-        self._mpi.COMM_SELF.Delete_attr(self._keyval)
+        if not self._runtimes or self._runtimes[-1].tracker.state.get("ending", {}).get("how") in (
+            "finished",
+            "raised",
+        ):
+            self._finish_process()
+            return
+        flush_output()
+        with self._aborting_on_error():
+            for runtime in self._runtimes:
+                runtime.go_on_alone()
+        # Nothing of refcomm's may keep the program's objects from being finalized.
+        sys.excepthook = self._earlier_hook = sys.__excepthook__
+        if self._signals is not None:
+            self._signals.outlast_python()
+        after_finalizers(self._finish_process)
+
+    def _finish_process(self) -> None:
+        if not self._mpi.Is_finalized():
+            self._shut_down("exited")
+            self._mpi.COMM_SELF.Delete_attr(self._keyval)
+
+    @contextlib.contextmanager
+    def _aborting_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            try:
+                traceback.print_exc()
+            finally:
+                abort_job(self._mpi.COMM_WORLD.Abort)
 
     def _shut_down(self, by: str) -> None:
         if not self._runtimes:
             return
         last, raised = self._runtimes[-1], self._has_raised()
         flush_output()
-        try:
+        with self._aborting_on_error():
             self.finish(last, by)
             self.make_way()
             for runtime in reversed(self._runtimes):
                 runtime.wait_until_closed()
-        except BaseException:
-            traceback.print_exc()
-            abort_job(self._mpi.COMM_WORLD.Abort)
         self._runtimes = []
         if self._signals is not None:
             self._signals.attach(None, lambda number: None)

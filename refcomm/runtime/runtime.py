@@ -7,6 +7,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from threading import get_ident
 
 from refcomm import ops
 from refcomm.analysis import agreement
@@ -130,6 +131,16 @@ class Runtime(Context):
             if call.signature.spec.op != ops.RECV.name:
                 call.wait()
 
+    def go_on_alone(self) -> None:
+        if self.watchdog.closed.is_set():
+            return
+        for group in () if self.has_ended else self.groups.copy():
+            self._drain(group)
+        self.log.go_on_alone()
+        self.watchdog.go_on_alone()
+        self.progress.stop()
+        self.thread = get_ident()
+
     def finish(self, by: str, drain: bool) -> None:
         """This rank will make no more calls. It goes on answering for itself until `close`."""
         if self.has_ended:
@@ -169,9 +180,9 @@ class Runtime(Context):
             self.watchdog.closed.wait(min(0.05, 0.0002 + (time.monotonic() - began) / 20))
 
     def on_closed(self, clean: bool) -> None:
+        self.progress.stop()
         for close in self.closers:
             close(clean)
-        self.progress.stop()
         groups, self.groups = self.groups, {}
         for group in groups:
             if any(call.queue for call in group.pending()) or self.tracker.failures:

@@ -39,6 +39,11 @@ class Signals:
         if self._owns_crashes:
             faulthandler.enable(self._descriptor, all_threads=False)
 
+    def outlast_python(self) -> None:
+        """Python is about to drop its handlers, and SIGUSR1 would then kill a rank that waits for the others."""
+        if self._installed and callable(signal.getsignal(signal.SIGUSR1)):
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+
     def detach_in_child(self) -> None:
         """A forked child's signals and crashes are not its parent's."""
         self._on_signal = lambda number: None

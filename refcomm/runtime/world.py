@@ -10,6 +10,7 @@ from refcomm.config import Settings
 from refcomm.core.group import Group
 from refcomm.ranks import name_ranks
 from refcomm.records.control_folder import noting_cause
+from refcomm.runtime.launchers import refuse_split_world
 from refcomm.runtime.lifecycle import Lifecycle
 from refcomm.transports.startup import start_mpi
 from refcomm.transports.ucc.binding import prepare_environment
@@ -67,6 +68,7 @@ class _World:
             if "ucc" in settings.backend:
                 prepare_environment()
             start_mpi()
+            refuse_split_world(comm, rank, world_size)
             self._lifecycle.watch_process()
             self._lifecycle.make_way()
             # These import mpi4py.MPI, which `import refcomm` must not.

@@ -9,6 +9,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from logging import DEBUG, ERROR
 from pathlib import Path
 
 from refcomm.analysis.wording import printable
@@ -70,6 +71,13 @@ class Log:
         self._status_bytes = 0
         self._last_status: dict[str, dict[str, int]] = {}
         self._complained: set[object] = set()
+        self._has_listeners = True
+
+    def go_on_alone(self) -> None:
+        """Tell the listeners the last status and let go of them, so that Python can finalize what they hold."""
+        self.status()
+        self._has_listeners = False
+        _callbacks.clear()
 
     def failure(self, counters: GroupCounters, spec: Spec, numbers: dict[str, int], error: BaseException) -> None:
         strings = {
@@ -80,7 +88,7 @@ class Log:
             "backend": str(spec.backend),
             "op": spec.op,
         }
-        self._emit(logging.ERROR, str(error), counters, strings, numbers)
+        self._emit(ERROR, str(error), counters, strings, numbers)
 
     def status(self) -> None:
         """A record for each group that has moved since its last one."""
@@ -94,9 +102,7 @@ class Log:
             )
             if counters and (name == "0" or stalled or integers != self._last_status.get(name)):
                 self._last_status[name] = integers
-                self._emit(
-                    logging.DEBUG, f"status of group {name}: {integers}", counters, {"event": "status"}, integers
-                )
+                self._emit(DEBUG, f"status of group {name}: {integers}", counters, {"event": "status"}, integers)
         self._last_status = {name: last for name, last in self._last_status.items() if name in record.groups}
 
     def _emit(
@@ -116,7 +122,7 @@ class Log:
         def to_standard(record: LogRecord) -> None:
             _standard.log(level, "%s", text, extra={"strings": record.strings, "integers": record.integers})
 
-        for key, deliver in [("logging", to_standard), *_callbacks.copy().items()]:
+        for key, deliver in [("logging", to_standard), *_callbacks.copy().items()] if self._has_listeners else ():
             try:
                 deliver(LogRecord(dict(strings), dict(integers)))
             except (Exception, SystemExit) as error:
@@ -125,9 +131,9 @@ class Log:
                     say(f"warning: on rank {rank}, a logger raised {error!r}; its errors are ignored")
 
     def _append(self, line: str, level: int) -> None:
-        if level == logging.DEBUG:
+        if level == DEBUG:
             self._status_bytes += len(line)
-        if self._tracker.folder is None or (level == logging.DEBUG and self._status_bytes > _MAX_STATUS_BYTES):
+        if self._tracker.folder is None or (level == DEBUG and self._status_bytes > _MAX_STATUS_BYTES):
             return
         with contextlib.suppress(OSError), log_path(self._tracker.folder, self._tracker.rank).open("a") as file:
             file.write(line + "\n")

@@ -22,7 +22,10 @@ def read_mute(folder: Path, rank: int, now: float) -> Record | None:
         return None
     # A file does not say which threads are alive now, so it never proves a cycle.
     record.state |= {"threads": float("inf"), "process": processes.process_state(record.identity)}
-    if now - record.heartbeat / 1e9 > _FRESH_HEARTBEAT:
+    if record.state.get("exiting") and record.state["process"] == processes.RUNNING:
+        # Python is running its finalizers, and has stopped every thread but that one.
+        record.state["threads"], record.heartbeat = 1, max(record.heartbeat, int(1e9 * now))
+    elif now - record.heartbeat / 1e9 > _FRESH_HEARTBEAT:
         record.presence = SILENT
     return record
 

@@ -82,11 +82,24 @@ class Watchdog:
         # The moment, on the monotonic clock, after which news from peers may be lying unread.
         self.fresh_until = 0
         self.closed = threading.Event()
+        self._threads: list[threading.Thread] = []
+        self._threads_end = threading.Event()
+        readers = itertools.islice(candidates(tracker.identity["world_size"]), _NOTE_READERS)
+        self._control = ControlFolder(settings.control) if settings.control and tracker.rank in readers else None
+        self._next_errands = 0.0
 
     def start(self) -> None:
         self._tracker.note(background=self.threaded)
-        start_thread("watchdog", self._run)
-        start_thread("status", self._keep_status)
+        self._threads = [start_thread("watchdog", self._run), start_thread("status", self._keep_status)]
+
+    def go_on_alone(self) -> None:
+        """Python would stop the threads wherever they are, so end them now. From here on, whoever waits ticks."""
+        self._threads_end.set()
+        for thread in self._threads:
+            thread.join(_VERDICT_PATIENCE)
+        self.threaded, self._ticking = False, threading.Lock()
+        self._tracker.note(exiting=True, stack=[])
+        self._run_errands()
 
     def now(self) -> float:
         return (time.monotonic_ns() - self._epoch) / 1e9
@@ -137,28 +150,29 @@ class Watchdog:
             time.sleep(_BUSY_TICK)
 
     def _run(self) -> None:
-        while not self.closed.is_set():
-            if not self.threaded:
+        pause = 0.0
+        while not self._threads_end.wait(pause):
+            if self.threaded:
+                self.tick()
+                pause = max(_BUSY_TICK, self._next_tick - self.now())
+            else:
                 self._tracker.beat(time.monotonic_ns())
                 self._tracker.note(stack=main_stack(), handling=self._policy.handling())
-                time.sleep(4 * _IDLE_TICK)
-                continue
-            self.tick()
-            time.sleep(max(_BUSY_TICK, self._next_tick - self.now()))
+                pause = 4 * _IDLE_TICK
+
+    def _run_errands(self) -> None:
+        self._next_errands = self.now() + _FLUSH_EVERY
+        # A rank that cannot act on the note now leaves it to another.
+        if self._control and self.now() - self._last_tick < STALL_AGE and self._control.take(ASK):
+            self.ask_for_state()
+        if self._is_remote:
+            self._tracker.writer.flush()
 
     def _keep_status(self) -> None:
         """On a thread of its own, because a user's logger or a shared filesystem may be slow."""
-        readers = itertools.islice(candidates(self._tracker.identity["world_size"]), _NOTE_READERS)
-        control = (
-            ControlFolder(self._settings.control) if self._settings.control and self._tracker.rank in readers else None
-        )
         pause, next_status = 1.0, 1.0
-        while not self.closed.wait(min(pause, _FLUSH_EVERY)):
-            # A rank that cannot act on the note now leaves it to another.
-            if control and self.now() - self._last_tick < STALL_AGE and control.take(ASK):
-                self.ask_for_state()
-            if self._is_remote:
-                self._tracker.writer.flush()
+        while not self._threads_end.wait(min(pause, _FLUSH_EVERY)):
+            self._run_errands()
             if self.now() >= next_status and self._left is None:
                 with self._guard:
                     self._log.status()
@@ -187,12 +201,15 @@ class Watchdog:
             self._last_words = None
         busy = self._election.pending or self._coordinator.is_busy(now) or now < self._hurry_until
         self._next_tick = now + (_BUSY_TICK if busy else _IDLE_TICK)
+        if self._threads_end.is_set() and now >= self._next_errands:
+            self._run_errands()
         if self._released and self._last_words is None:
             is_over = True
             with guard:
                 is_over = self._close_with_peers(now)
             if is_over:
                 self.closed.set()
+                self._threads_end.set()
 
     def _exchange(self, now: float) -> None:
         while self._outbox:

@@ -6,7 +6,7 @@ import pytest
 import refcomm
 from refcomm.config import read_settings
 from refcomm.ranks import fold, unfold
-from refcomm.transports.startup import split_world_problem
+from refcomm.runtime.launchers import split_world_problem
 from refcomm.watchdog.election import candidates
 
 

@@ -14,7 +14,8 @@ from refcomm.tracker.counters import GroupCounters
 from refcomm.tracker.tracker import Tracker
 
 _LONGEST_NAME = 24
-_FREED_KEPT = 20_000
+# Of freed communicators, so many are compared at the job's end, and so many of their peers and tags: about 50 MB.
+_FREED_KEPT = _FREED_FLOWS_KEPT = 20_000
 
 
 class Communicator:
@@ -53,6 +54,7 @@ class Communicators:
         self._store = PageStore()
         self._made: Counter[object] = Counter()
         self._lingering: list[Communicator] = []
+        self._freed_flows = 0
         self._marked: dict[int, MPI.Comm] = {}
         # MPI reuses handles, and says when one is freed, even by a C library.
         self._keyval = MPI.Comm.Create_keyval(delete_fn=lambda comm, keyval, handle: self.forget(handle))
@@ -106,6 +108,9 @@ class Communicators:
             self.settle(old)
             old.plans.clear()
             self._tracker.close_group(old.counters)
+            self._freed_flows += len(old.outbound) + len(old.inbound)
+            if self._freed_flows > _FREED_FLOWS_KEPT:
+                old.outbound, old.inbound = {}, {}
             if len(self.audited) > _FREED_KEPT:
                 self.audited.pop(old.counters.name, None)
 

@@ -11,15 +11,16 @@ from refcomm.integrations.mpi4py.calls import KnownCall, TrackedCall
 from refcomm.records.layout import SEND
 
 _MANY = 1024
-_SET_ASIDE_KEPT = 1_000_000
+# About 15 MB. Only a program that holds on to this many requests without waiting for them gets there.
+_SET_ASIDE_KEPT = 100_000
 
 
 class Pending:
     def __init__(self) -> None:
         self._limit = _MANY
         self.by_handle: dict[int, TrackedCall] = {}
-        # Requests that are no longer followed and have not been waited for, by their object's id and handle.
-        self._set_aside: dict[tuple[int, int], KnownCall] = {}
+        # Requests that are no longer followed and have not been waited for, with their handles, by their object's id.
+        self._set_aside: dict[int, tuple[int, KnownCall]] = {}
         self._abandoned: Counter[tuple[str, bytes]] = Counter()
         # For each persistent request, what enters each of its starts, and what is due when it is freed.
         self.persistent: dict[int, tuple[Callable[[], Any], Callable[[], None]]] = {}
@@ -39,24 +40,26 @@ class Pending:
         """Stop following a request. It is taken before MPI frees its handle, which another thread may get at once."""
         entry = self.by_handle.get(handle)
         # One that is neither the owner nor set aside is a copy of the program's request.
-        if (entry is None or entry.owner != id(request)) and (id(request), handle) in self._set_aside:
-            del self._set_aside[id(request), handle]
+        if (entry is None or entry.owner != id(request)) and self._set_aside.get(id(request), (-1,))[0] == handle:
+            del self._set_aside[id(request)]
             return None
         return self.by_handle.pop(handle, None)
 
     def never_waited_for(self) -> Counter[tuple[str, bytes]]:
         """How many requests of each operation and line."""
-        plans = [*self._set_aside.copy().values(), *(entry.plan for entry in self.by_handle.copy().values())]
+        plans = [
+            *(plan for _, plan in self._set_aside.copy().values()),
+            *(entry.plan for entry in self.by_handle.copy().values()),
+        ]
         return self._abandoned + Counter(map(_origin, plans))
 
     def _put_aside(self, entry: TrackedCall, handle: int) -> None:
         # An id comes again only when the object that had it is gone.
-        if (gone := self._set_aside.get((entry.owner, handle))) is not None:
-            self._abandoned[_origin(gone)] += 1
-        self._set_aside[entry.owner, handle] = entry.plan
+        if (gone := self._set_aside.pop(entry.owner, None)) is not None:
+            self._abandoned[_origin(gone[1])] += 1
+        if len(self._set_aside) < _SET_ASIDE_KEPT:
+            self._set_aside[entry.owner] = handle, entry.plan
         entry.finish(None)
-        if len(self._set_aside) > _SET_ASIDE_KEPT:
-            self._abandoned[_origin(self._set_aside.popitem()[1])] += 1
 
     def _thin_out(self) -> None:
         """Many programs never wait for their sends. The counters say all that a receiver needs of those."""

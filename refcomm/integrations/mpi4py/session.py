@@ -98,6 +98,17 @@ class Session(Policy):
             say(f"CollectiveMismatchError: {report([finding], self.tracker.folder)}")
         abort_job(MPI.COMM_WORLD.Abort, at_once=speaks)
 
+    def go_on_alone(self) -> None:
+        self._log.go_on_alone()
+        self.watchdog.go_on_alone()
+        # Nothing renews the timer now, and a slow finalizer is no fault.
+        self._disarm()
+
+    def _disarm(self) -> None:
+        if self._rearm_at < math.inf:
+            self._rearm_at = math.inf
+            faulthandler.cancel_dump_traceback_later()
+
     def finish(self, by: str, drain: bool) -> None:
         if self.tracker.state.get("ending", {}).get("how") not in ("finished", "raised"):
             self._log.status()
@@ -109,10 +120,10 @@ class Session(Policy):
 
     def wait_until_closed(self) -> None:
         """As MPI_Finalize would, wait for the other ranks. The watchdog ends the job if some rank never comes."""
-        _until(lambda: not self.watchdog.has_last_words)
+        self._until(lambda: not self.watchdog.has_last_words)
         live = self.interceptor.groups.live()
         self.interceptor.stop()
-        _until(self._comm.Ibarrier().Test)
+        self._until(self._comm.Ibarrier().Test)
         review = Review(self._comm, self.tracker)
         has_mismatch = review.compare_calls(self.interceptor.groups)
         review.list_requests(self.pending)
@@ -122,17 +133,18 @@ class Session(Policy):
             self.check.tidy()
         self._comm.Free()
         self.watchdog.release()
-        _until(self._has_closed)
+        self._until(self.watchdog.closed.is_set)
         if has_mismatch:
             self.departures.fail()
 
-    def _has_closed(self) -> bool:
-        self.watchdog.tick()
-        return self.watchdog.closed.is_set()
+    def _until(self, condition: Callable[[], object]) -> None:
+        began = time.monotonic()
+        while not condition():
+            self.watchdog.tick()
+            time.sleep(min(0.02, 0.0001 + (time.monotonic() - began) / 20))
 
     def on_closed(self, clean: bool) -> None:
-        if self._rearm_at < math.inf:
-            faulthandler.cancel_dump_traceback_later()
+        self._disarm()
         if self._file_channel:
             self._file_channel.remove()
         close_record(self.tracker, self._settings, clean and not self._is_troubled)
@@ -143,9 +155,3 @@ class Session(Policy):
 
     def disown(self) -> None:
         self.interceptor.stop()
-
-
-def _until(condition: Callable[[], object]) -> None:
-    began = time.monotonic()
-    while not condition():
-        time.sleep(min(0.02, 0.0001 + (time.monotonic() - began) / 20))

@@ -14,10 +14,10 @@ from refcomm.config import read_settings
 from refcomm.integrations.mpi4py import collectives, creation, messages, requests, unseen
 from refcomm.integrations.mpi4py.session import Session
 from refcomm.runtime.launch import launch
+from refcomm.runtime.launchers import split_world_problem
 from refcomm.runtime.lifecycle import Lifecycle
 from refcomm.runtime.teardown import after_exit_handlers
 from refcomm.tracker.log import say
-from refcomm.transports.startup import split_world_problem
 
 
 def track(overrides: dict[str, str], strict_send: bool) -> None:

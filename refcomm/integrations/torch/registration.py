@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import multiprocessing
 import os
 import sys
 import warnings
@@ -27,11 +28,15 @@ from refcomm.integrations.torch import errors
 from refcomm.integrations.torch.group import NAME, TorchGroup
 from refcomm.integrations.torch.store import MpiStore
 from refcomm.integrations.torch.work import TorchFuture, TorchWork
+from refcomm.runtime.launchers import refuse_split_world
 from refcomm.runtime.world import current, member
 from refcomm.tracker import sites
+from refcomm.tracker.log import say
 
 # Groups that have been made ahead of PyTorch's call of the factory: by name, or under None from the rendezvous.
 _prepared: dict[str | None, Group | None] = {}
+# The variables that an earlier world has set, which a later one may set anew.
+_exported: dict[str, str] = {}
 
 
 def register() -> None:
@@ -62,7 +67,28 @@ def _hide_from_compiler(*classes: type) -> None:
 def _rendezvous(url: str, timeout: timedelta = default_pg_timeout, **_: object) -> Iterator[tuple[MpiStore, int, int]]:
     given = {name: int(values[0]) for name, values in parse_qs(urlparse(url).query).items()}
     world = _prepared[None] = _open_world(timeout, given.get("rank", -1), given.get("world_size", -1))
+    _export_ranks(world)
+    if world.size == 1 and "world_size" not in given and multiprocessing.parent_process():
+        say(
+            "warning: this process was started by multiprocessing, so it is a world of one. If it was meant to be one "
+            "of several ranks, start them with mpiexec or srun; if not, pass world_size=1."
+        )
     yield MpiStore(world), world.rank, world.size
+
+
+def _export_ranks(world: Group) -> None:
+    """Trainer and Accelerate look for torchrun's variables, and silently train alone without them."""
+    runtime = current.require()
+    local_size = runtime.hosts.count(runtime.hosts[runtime.rank])
+    values = {
+        "RANK": world.rank,
+        "WORLD_SIZE": world.size,
+        "LOCAL_RANK": runtime.local_rank,
+        "LOCAL_WORLD_SIZE": local_size,
+    }
+    for name, value in values.items():
+        if os.environ.get(name, "") in ("", _exported.get(name)):
+            os.environ[name] = _exported[name] = str(value)
 
 
 def _create(options: Any, backend_options: object) -> TorchGroup:
@@ -139,7 +165,8 @@ def _open_world(timeout: timedelta, rank: int, size: int) -> Group:
     world = current.runtime.world
     for name, given, actual in (("rank", rank, world.rank), ("world_size", size, world.size)):
         if given not in (-1, actual):
-            raise ValueError(f"{name}: expected {actual}, as in refcomm's world, got {given}; leave it out")
+            refuse_split_world(None, rank, size)
+            raise ValueError(f"{name}: expected {actual}, as in refcomm's world, got {given}")
     group = member(refcomm.new_group(timeout=_seconds(timeout), group_desc="torch"))
     assert group is not None
     return group

@@ -16,7 +16,6 @@ from refcomm.core.group import Group
 from refcomm.core.progress import keep_for_ever
 from refcomm.integrations.torch.errors import DistStoreError
 from refcomm.runtime.world import current
-from refcomm.watchdog.threads import start_thread
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -33,11 +32,11 @@ class MpiStore(dist.Store):  # type: ignore[misc]
         self._group = group
         self._comm = group.team.control.Dup()
         self._table = _Table()
-        self._asking = threading.Lock()
         self._asked = 0
         self._closed = False
-        serves = group.rank == 0 and group.size > 1 and group.context.watchdog.threaded
-        self._server = start_thread("store", self._serve) if serves else None
+        self._is_threaded = group.context.watchdog.threaded
+        if group.rank == 0 and group.size > 1 and self._is_threaded:
+            group.context.progress.add(_Server(self._comm, self._table))
         # This also keeps the object alive, which a PrefixStore around it does not.
         current.require().closers.append(self._close)
 
@@ -93,7 +92,7 @@ class MpiStore(dist.Store):  # type: ignore[misc]
         self._group.context.ensure_usable_here()
         if self._closed:
             raise DistStoreError("the store has closed, with the process group that it was made for")
-        if self._group.size > 1 and not self._group.context.watchdog.threaded:
+        if self._group.size > 1 and not self._is_threaded:
             raise DistStoreError('the store of "mpi://" needs MPI to run with THREAD_MULTIPLE')
         answer = self._table.answer(question) if self._group.rank == 0 else self._ask_server(question)
         if isinstance(answer, ValueError):
@@ -101,9 +100,8 @@ class MpiStore(dist.Store):  # type: ignore[misc]
         return answer
 
     def _ask_server(self, question: Sequence[object]) -> Any:
-        with self._asking:
-            # Each answer has a tag of its own, so that one that comes too late is never taken for the next.
-            self._asked = tag = self._asked % 32767 + 1
+        # Each answer has a tag of its own, so that one that comes too late is never taken for the next.
+        self._asked = tag = self._asked % 32767 + 1
         sent = self._comm.isend((tag, question), 0, _QUESTION)
         # A store's timeout may be too short for a round trip, so it is the group's that bounds one.
         limit = self._group.counters.timeout
@@ -114,33 +112,46 @@ class MpiStore(dist.Store):  # type: ignore[misc]
         sent.wait()
         return pickle.loads(message.recv())
 
-    def _serve(self) -> None:
-        from mpi4py import MPI
-
-        status = MPI.Status()
-        replies: list[MPI.Request] = []
-
-        def next_question() -> Any:
-            replies[:] = [reply for reply in replies if not reply.Test()]
-            return self._closed or self._comm.improbe(MPI.ANY_SOURCE, _QUESTION, status)
-
-        while (message := _poll(next_question, math.inf)) is not True:
-            tag, question = message.recv()
-            replies.append(self._comm.isend(pickle.dumps(self._table.answer(question)), status.Get_source(), tag))
-        keep_for_ever(replies)
-
     def _close(self, clean: bool) -> None:
         self._closed = True
-        if self._server is not None:
-            self._server.join()
         if clean:
             self._comm.Free()
+
+
+class _Server:
+    """A call that never ends, so whoever advances the pending calls answers the other ranks."""
+
+    is_done = has_started = False
+
+    def __init__(self, comm: MPI.Intracomm, table: _Table) -> None:
+        from mpi4py import MPI
+
+        self._comm, self._table, self._any_source = comm, table, MPI.ANY_SOURCE
+        self._status = MPI.Status()
+        self._replies: list[MPI.Request] = []
+        self._serving = threading.Lock()
+
+    def first(self) -> _Server:
+        return self
+
+    def advance(self) -> bool:
+        if not self._serving.acquire(blocking=False):
+            return False
+        try:
+            self._replies = [reply for reply in self._replies if not reply.Test()]
+            if message := self._comm.improbe(self._any_source, _QUESTION, self._status):
+                tag, question = message.recv()
+                answer = pickle.dumps(self._table.answer(question))
+                self._replies.append(self._comm.isend(answer, self._status.Get_source(), tag))
+            return bool(message)
+        finally:
+            self._serving.release()
 
 
 class _Table:
     def __init__(self) -> None:
         self._values: dict[str, bytes] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def answer(self, question: Sequence[Any]) -> object:
         with self._lock:

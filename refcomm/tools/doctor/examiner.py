@@ -21,6 +21,7 @@ from refcomm.buffers import cuda
 from refcomm.config import NO_TIMEOUT, Settings
 from refcomm.records.folder import record_path
 from refcomm.records.writer import RecordWriter
+from refcomm.runtime.launchers import refuse_split_world
 from refcomm.runtime.world import current
 from refcomm.tools.doctor import facts as steps
 from refcomm.tools.doctor import surroundings
@@ -126,6 +127,7 @@ class Examiner:
             facts.world_size = mpi.COMM_WORLD.Get_size()
         # This says why nothing could be loaded, or why each task is alone.
         start_mpi()
+        refuse_split_world()
         facts.rank = mpi.COMM_WORLD.Get_rank()
         from refcomm.transports.awareness import mpi_is_cuda_aware
 

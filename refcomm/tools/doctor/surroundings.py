@@ -17,8 +17,8 @@ import numpy as np
 
 from refcomm._version import __version__
 from refcomm.config import Settings, must_agree, read_settings
+from refcomm.runtime.launchers import LAUNCHERS
 from refcomm.tools.doctor.facts import Facts
-from refcomm.transports.startup import LAUNCHERS
 
 _RANK_VARIABLES = {
     "OMPI_COMM_WORLD_SIZE": "OMPI_COMM_WORLD_RANK",

@@ -1,0 +1,94 @@
+"""Finds the launch in which several processes were meant to be ranks, and MPI sees each of them alone."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from refcomm.errors import DistBackendError
+from refcomm.records.processes import children
+
+# What each of MPI's launchers tells its tasks. SLURM_NTASKS is not among them: a batch script sees it too.
+LAUNCHERS = (
+    ("OMPI_COMM_WORLD_SIZE", "Open MPI's mpirun"),
+    ("PMI_SIZE", "a PMI launcher (MPICH's mpiexec, or srun --mpi=pmi2)"),
+    ("SLURM_STEP_NUM_TASKS", "srun"),
+)
+_SIBLINGS_PATIENCE = 10
+
+
+def refuse_split_world(comm: Any = None, rank: Any = -1, world_size: Any = -1) -> None:
+    """For a process that has started MPI. One that asks for COMM_SELF or a world of one is alone on purpose."""
+    mpi = sys.modules["mpi4py.MPI"]
+    if mpi.COMM_WORLD.Get_size() > 1 or world_size == 1 or (isinstance(comm, mpi.Comm) and comm == mpi.COMM_SELF):
+        return
+    vendor = mpi.get_vendor()[0]
+    problem = split_world_problem(vendor, os.environ)
+    if problem is None and any(
+        isinstance(given, int) and given > least for given, least in ((world_size, 1), (rank, 0))
+    ):
+        spawner = "torch.multiprocessing.spawn" if _spawned_as() is not None else "its parent or its launcher"
+        asked = f"world_size={world_size}" if world_size > 1 else f"rank={rank}"
+        problem = _advice(f"the program asks for {asked}, and {spawner} started it without MPI", vendor, world_size)
+    elif problem is None and (index := _spawned_as()) is not None:
+        if index:
+            problem = _advice("torch.multiprocessing.spawn started several workers", vendor)
+        elif _has_siblings():
+            # The first worker is not told how many there are. If they are several, the others' error ends it.
+            time.sleep(_SIBLINGS_PATIENCE)
+    if problem:
+        raise DistBackendError(problem)
+
+
+def split_world_problem(vendor: str, environ: Mapping[str, str]) -> str | None:
+    """For a process that MPI says is alone: what went wrong, if its launcher started several."""
+    # PyTorch's launchers come first, since one of MPI's may have started a single one of them.
+    if (size := environ.get("WORLD_SIZE", "")).isdecimal() and int(size) > 1 and "RANK" in environ:
+        launcher = "torchrun" if "TORCHELASTIC_RUN_ID" in environ else "a launcher such as torchrun or accelerate"
+        return _advice(f"{launcher} started {size} processes (WORLD_SIZE={size})", vendor, int(size))
+    for variable, launcher in LAUNCHERS:
+        tasks = environ.get(variable, "")
+        if not tasks.isdecimal():
+            continue
+        # The first that is set is the innermost launcher; the others are inherited.
+        if int(tasks) < 2:
+            return None
+        if "SLURM_STEP_NUM_TASKS" in environ and variable != "OMPI_COMM_WORLD_SIZE":
+            option = "pmix" if vendor == "Open MPI" else "pmi2"
+            fix = f"srun's --mpi does not suit this MPI; try `srun --mpi={option}`"
+        else:
+            fix = "the launcher is not from the MPI that mpi4py loaded; use the mpirun that came with that one"
+        return (
+            f"{launcher} started {tasks} tasks ({variable}={tasks}), but {vendor} sees a world of one, "
+            f"so each task would run alone.\n  Likely cause: {fix}."
+        )
+    return None
+
+
+def _advice(what: str, vendor: str, size: int = -1) -> str:
+    return (
+        f"{what}, but {vendor} sees a world of one, so each process would run alone.\n"
+        f"  Start the ranks with MPI's launcher instead: `mpiexec -n {size if size > 1 else 'N'} python PROGRAM`, or "
+        "srun. A process that is meant to be alone can pass world_size=1."
+    )
+
+
+def _spawned_as() -> int | None:
+    """This worker's number, if torch.multiprocessing.spawn has started it."""
+    spawn = sys.modules.get("torch.multiprocessing.spawn")
+    process = spawn and sys.modules["multiprocessing"].current_process()
+    return process._args[1] if spawn and getattr(process, "_target", None) is spawn._wrap else None  # type: ignore[union-attr]
+
+
+def _has_siblings() -> bool:
+    """Whether the parent has other children that were started in the same way."""
+    endings = []
+    for pid in {os.getpid(), *children(os.getppid())}:
+        with contextlib.suppress(OSError):
+            endings.append((pid == os.getpid(), Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")[-2:]))
+    return any((True, ending) in endings for is_own, ending in endings if not is_own)
