@@ -7,7 +7,7 @@ import pytest
 
 from refcomm import ops
 from refcomm.cli import main
-from refcomm.tools.bench.cases import OPERATIONS, Case
+from refcomm.tools.bench.cases import OPERATIONS, WAYS, Case
 from tests import jobs
 
 BENCH = ["-m", "refcomm", "bench", "-n", "2", "-w", "1", "--rounds", "2"]
@@ -47,6 +47,13 @@ def test_gloo_and_the_plot(tmp_path):
     assert all(word in (tmp_path / "out.svg").read_text() for word in ("ping_pong", "gloo", "microseconds"))
 
 
+@pytest.mark.extended
+def test_every_way_of_calling(tmp_path):
+    report, _ = results(3, ["--ways", "--sizes", "8,8K", "--compare", "--no-gloo"], tmp_path)
+    assert [row["op"] for row in report["results"]] == [way for way in WAYS for _ in range(2)]
+    assert all(row["wrong"] == 0 and row["compare"]["mpi4py"]["ratio"] > 0 for row in report["results"])
+
+
 def test_wrong_values_fail_the_run(tmp_path):
     (tmp_path / "broken.py").write_text(
         "import sys, refcomm\n"
@@ -75,6 +82,7 @@ def test_shares_in_the_wrong_order_are_wrong():
         ("--sizes 8 -b 8", "either --sizes"),
         ("-d int8 -o avg", "a float type"),
         ("-g 1", "not offered"),
+        ("--ways broadcast", "takes no collective"),
         ("allsum", "one of all_reduce"),
         ("--plot out.txt", "ends in one of .png"),
     ],

@@ -18,6 +18,7 @@ BY_DEVICE = f"cpu:mpi,cuda:{jobs.BACKEND}"
         pytest.param(2, "", {"TEST_PROCESSORS": "plenty"}, id="2"),
         pytest.param(3, "not huge and not torch", {"REFCOMM_SEGMENT_SIZE": "1M"}, id="3"),
         pytest.param(4, SMALL, {"TEST_PROCESSORS": "few"}, id="4"),
+        pytest.param(5, SMALL, {"TEST_PROCESSORS": "few"}, id="5"),
         pytest.param(1, SMALL, {}, id="1"),
         pytest.param(3, "brief", {"TEST_PROCESSORS": "plenty"}, id="3-blocking"),
         pytest.param(2, SMALL, {"REFCOMM_TOPOLOGY": "network", "TEST_PROCESSORS": "plenty"}, id="2-network"),
@@ -26,18 +27,26 @@ BY_DEVICE = f"cpu:mpi,cuda:{jobs.BACKEND}"
         pytest.param(2, GPU, {"TEST_ARRAYS": "simulated-aware", "TEST_PROCESSORS": "plenty"}, id="2-gpu-direct"),
     ],
 )
-def test_suite(ranks, selection, settings, tmp_path):
-    run_suite(ranks, selection, tmp_path, **settings)
+def test_suite(ranks, selection, settings, tmp_path, pytestconfig):
+    run_suite(ranks, selection, tmp_path, pytestconfig, **settings)
 
 
-def run_suite(ranks, selection, folder, **settings):
+def run_suite(ranks, selection, folder, config, **settings):
     options = ["--with-mpi", "-q", "-x", "--tb=short", "--color=no", "-p", "no:xdist", "-m", selection]
+    options += ["-rs", "--no-skips"] * config.getoption("--no-skips")
     arguments = ["-m", "pytest", *options, jobs.ROOT / "tests" / "spmd"]
     job = jobs.run(ranks, arguments, folder, limit=600, **settings)
     assert job.status == 0, job.output
     # Every rank must have run tests: a launch that is wrong makes them skip.
     counts = re.findall(rf"rank \d+ of {ranks}: (\d+) passed", job.output)
     assert len(counts) == ranks and min(map(int, counts)) >= 20, job.output
+
+
+def test_a_skip_on_one_rank_fails_the_run_under_no_skips(tmp_path):
+    (tmp_path / "test_odd.py").write_text("import pytest\ndef test_odd(rank):\n    rank and pytest.skip('lacking')\n")
+    plugins = ["-p", "tests.conftest", "-p", "tests.spmd.conftest"]
+    job = jobs.run(2, ["-m", "pytest", "--with-mpi", "--no-skips", *plugins, "test_odd.py"], tmp_path)
+    assert job.status != 0 and "Tests were skipped" in job.output, job.output
 
 
 def test_a_failure_on_one_rank_ends_the_run(tmp_path):

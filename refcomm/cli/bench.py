@@ -22,7 +22,7 @@ from refcomm.config import parse_size
 from refcomm.ops import ReduceOp
 from refcomm.records.model import Json
 from refcomm.tools.bench import output
-from refcomm.tools.bench.cases import OPERATIONS, PING_PONG, UFUNCS, Case
+from refcomm.tools.bench.cases import HALO_EXCHANGE, OPERATIONS, PING_PONG, UFUNCS, WAYS, Case
 
 _DTYPES = "int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64".split()  # noqa: SIM905
 _REDUCE_OPS = {op.name.lower(): op for op in UFUNCS}
@@ -50,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-d", "--datatype", type=_among(_DTYPES), default="float32", help="such as int8, half or all (default: float)")
     add("-o", "--op", type=_among(list(_REDUCE_OPS)), default="sum", help="sum (default), prod, min, max, avg or all")
     add("-r", "--root", type=_at_least(0), default=0, metavar="RANK", help="the root of rooted calls (default: 0)")
+    add("--ways", action="store_true", help=f"time the ways of calling, on float32: {', '.join(WAYS)}")
     add("--backend", choices=["mpi", "ucc"], help="instead of REFCOMM_BACKEND")
     add("--async", action="store_true", dest="is_async", help="make each call with async_op=True, and wait for it")
     add("--compare", action="store_true", help="also time plain mpi4py, and gloo if PyTorch is installed")
@@ -64,6 +65,8 @@ def run(options: argparse.Namespace) -> int:
     try:
         sizes, dtypes = _sizes(options), _dtypes(options)
         _check_plot(options.plot)
+        if options.ways and (options.collectives or options.is_async):
+            raise ValueError("--ways chooses its own calls, so it takes no collective and no --async")
         # This starts MPI, with refcomm's own error if there is none.
         refcomm.init_process_group(options.backend)
     except ValueError as error:
@@ -89,8 +92,8 @@ def run(options: argparse.Namespace) -> int:
         method = timing.Method(job["compared"], options.rounds, options.iters, options.warmup_iters, options.is_async)
         show(f"# refcomm {job['refcomm']}: {output.title(report)}")
         for case in dict.fromkeys(_cases(options, sizes, dtypes, job["ranks"])):
-            if not rows or rows[-1]["op"] != case.op.name:
-                show(output.heading(case.op.name, method.rivals))
+            if not rows or rows[-1]["op"] != case.name:
+                show(output.heading(case.name, method.rivals))
             rows.append(timing.measure(case, method))
             show(output.line(rows[-1], method.rivals))
     wrong = sum(row["wrong"] for row in rows)
@@ -103,6 +106,14 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _cases(options: argparse.Namespace, sizes: list[int], dtypes: list[np.dtype[Any]], ranks: int) -> Iterator[Case]:
+    if options.ways:
+        # All ranks must take the same turns.
+        has_torch = [None] * ranks
+        refcomm.all_gather_object(has_torch, importlib.util.find_spec("torch") is not None)
+        for way, (op, _) in WAYS.items():
+            if (way != "torch_tensor" or all(has_torch)) and (op not in (PING_PONG, HALO_EXCHANGE) or ranks > 1):
+                yield from (Case.of_way(way, size, ranks, options.root) for size in sizes)
+        return
     for names in options.collectives or [["all_reduce"]]:
         for op in map(OPERATIONS.__getitem__, names):
             for dtype in dtypes[:1] if op.pattern == "barrier" else dtypes:
@@ -113,6 +124,8 @@ def _cases(options: argparse.Namespace, sizes: list[int], dtypes: list[np.dtype[
 
 def _sizes(options: argparse.Namespace) -> list[int]:
     first, last = options.minbytes, options.maxbytes
+    if options.ways and not (options.sizes or first or last):
+        return [8]
     if options.sizes:
         if first or last:
             raise ValueError("expected either --sizes or -b and -e, got both")

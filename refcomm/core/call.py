@@ -54,12 +54,14 @@ class Queue:
             head.turn = time.monotonic_ns()
             self._context.progress.add(head)
 
-    def refuse_reentry(self) -> None:
+    def refuse_reentry(self, seq: float = math.inf) -> None:
         """A finalizer's or a handler's collective would wait for ever behind one that it has interrupted."""
         thread, head = get_ident(), self.head()
         is_blocked = head is not None and head.is_stepping and head.thread == thread
         if not is_blocked and len(self.pending) <= self._counters.collectives - self.turn:
-            own = [call for call in self._context.tracker.open_entries() if call.site.thread == thread]
+            own = [
+                call for call in self._context.tracker.open_entries() if call.site.thread == thread and call.seq < seq
+            ]
             is_blocked = any(
                 call.counters is self._counters and call.kind == COLLECTIVE and call.seq not in self.pending
                 for call in own
@@ -162,12 +164,11 @@ class Call(CallRecord):
                 taken, request = self._steps_taken, self.request
                 if request is not None and counters.failure is None and not request.Test():
                     return moved
-                if taken == self._steps_taken:
-                    self._step()
+                self._step(taken)
                 moved = True
         except BaseException as raised:
             if not self.is_done:
-                self._step(raised)
+                self._step(self._steps_taken, raised)
             if not isinstance(raised, Exception):
                 raise
         finally:
@@ -178,14 +179,16 @@ class Call(CallRecord):
                     self._call_back()
         return True
 
-    def _step(self, raised: BaseException | None = None) -> None:
-        """Go on to the next request, or end the call."""
-        self.is_stepping = True
-        self._steps_taken += 1
+    def _step(self, taken: int, raised: BaseException | None = None) -> None:
+        """Go on to the next request, or end the call, unless a handler has done so since step number `taken`."""
         try:
             # A generator cannot be entered twice, so a finalizer that needs this call must not run meanwhile.
             if not self._may_block:
                 pause_collector()
+            self.is_stepping = True
+            if taken != self._steps_taken or self.is_done:
+                return
+            self._steps_taken += 1
             if raised is not None or self.counters.failure is not None:
                 self._end(self._fail(raised))
             elif (request := next(self.steps, None)) is None:  # type: ignore[arg-type]
@@ -284,7 +287,7 @@ class Call(CallRecord):
             if self.is_done or (self.advance() and self.is_done):
                 return True
         if self.queue is not None:
-            self.queue.refuse_reentry()
+            self.queue.refuse_reentry(self.seq)
         elif self.is_stepping and self.thread == get_ident():
             raise DistBackendError(
                 f"a {self.signature.spec.op} was awaited by a signal handler that has interrupted it. Let the handler "

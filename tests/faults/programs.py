@@ -454,6 +454,22 @@ def exits_before_a_barrier():
     misses_a_barrier(sys.exit)
 
 
+def a_fault_in_the_diagnosis():
+    from refcomm.watchdog import verdicts
+
+    verdicts.live_graph = None
+    load_shard() if IS_ODD else step()
+
+
+def a_receive_on_a_group_long_gone():
+    group = dist.new_group(timeout=1)
+    work = None if IS_ODD else dist.irecv(np.ones(1), 1, group)
+    dist.destroy_process_group(group)
+    for _ in range(70):
+        dist.destroy_process_group(dist.new_group())
+    work and work.wait()
+
+
 def logs():
     records = []
     dist.register_logger(lambda record: records.append([record.strings, record.integers]))

@@ -24,6 +24,14 @@ def test_a_launcher_whose_tasks_each_see_a_world_of_one(tmp_path):
     assert job.status != 0 and "DistBackendError: srun started 4 tasks" in job.output and "--mpi=" in job.output
 
 
+def test_processes_of_torchrun_are_refused_unless_they_ask_to_be_alone(tmp_path):
+    variables = {"RANK": 1, "WORLD_SIZE": 4, "TORCHELASTIC_RUN_ID": "x"}
+    job = jobs.run(0, ["-c", START], tmp_path, **variables)
+    assert job.status != 0 and "DistBackendError: torchrun started 4" in job.output and "mpiexec -n 4" in job.output
+    job = jobs.run(0, ["-c", START.replace("()", "(world_size=1)")], tmp_path, **variables)
+    assert job.status == 0, job.output
+
+
 def test_no_ucc_library(tmp_path):
     job = jobs.run(2, ["-c", START], tmp_path, REFCOMM_BACKEND="ucc", REFCOMM_UCC_LIBRARY="absent.so")
     assert job.status != 0 and "ranks 0-1: REFCOMM_UCC_LIBRARY cannot be loaded" in job.output

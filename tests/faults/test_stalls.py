@@ -148,3 +148,14 @@ def test_an_interrupted_call_leaves_its_array_alone(run):
 def test_a_signal_handlers_collective_cannot_wait_for_the_one_it_interrupted(run):
     job = run("calls_from_a_handler", 0)
     job.assert_raised("DistBackendError", [], [0], "from a signal handler")
+
+
+def test_a_deadline_holds_when_the_diagnosis_fails(run):
+    job = run("a_fault_in_the_diagnosis", 2, odd=1, REFCOMM_TIMEOUT=1)
+    assert job.status != 0 and "the watchdog of rank 0 has a fault" in job.output, job.output
+    assert job.told("error")[0]["kind"] == "DistTimeoutError"
+
+
+def test_a_receive_still_fails_after_many_later_groups(run):
+    job = run("a_receive_on_a_group_long_gone", 2, odd=1)
+    assert job.status != 0 and list(job.told("error")) == [0], job.output

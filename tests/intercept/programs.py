@@ -242,7 +242,7 @@ class Farewell:
         self.word, self.inner = word, inner
 
     def __del__(self):
-        comm.ssend(self.word, 0)
+        comm.ssend(self.word, 0)  # at: farewell
 
 
 def farewell_steps():
@@ -259,12 +259,25 @@ def last_words():
         kept = Farewell("outer", Farewell("inner"))
         next(steps := farewell_steps())
         atexit.register(comm.ssend, "late handler", 0)
-        # Python never finalizes what a daemon thread holds.
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+    else:
+        print([comm.recv(source=1) for _ in range(5)])
+
+
+def words_never_said():
+    """Python never finalizes what a daemon thread holds, so the plain program hangs."""
+    if last:
         holder = threading.Thread(target=threading.Event().wait, daemon=True)
         holder.held = Farewell("held")
         holder.start()
     else:
-        print([comm.recv(source=1) for _ in range(5)])
+        comm.recv(source=1)  # at: never said
+
+
+def last_words_unheard():
+    global kept
+    if last:
+        kept = Farewell("unheard")
 
 
 def looks_like_faults():

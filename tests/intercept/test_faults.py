@@ -162,6 +162,15 @@ def test_a_rank_may_send_as_python_shuts_down(start, tmp_path):
     assert (job.status, job.output) == (0, "['late handler', 'early handler', 'outer', 'generator', 'inner']\n")
 
 
+def test_a_finalizer_that_python_never_runs_is_not_waited_for(start):
+    assert findings_of(start("words_never_said", 2), "rank 1 has exited", at("never said")) == [("exited", [1])]
+
+
+def test_a_finalizer_that_waits_for_a_finished_rank(start):
+    job = start("last_words_unheard", 2)
+    assert findings_of(job, "rank 0 has exited", at("farewell")) == [("exited", [0])]
+
+
 def test_what_only_looks_like_a_fault(start):
     job = start("looks_like_faults", 2).wait()
     assert job.status == 0 and job.output.count("refcomm:") == 1 and "were not compared" in job.output, job.output

@@ -258,7 +258,36 @@ def commtensors_and_traces(rank, size):
         refcomm.trace(torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2)), torch.ones(2))
 
 
+def launchers_variables_are_exported(rank, size):
+    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    assert [os.environ[name] for name in names] == [str(rank), str(size)] * 2
+
+
+def a_new_timeout_is_recorded(rank, size):
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=77), group := dist.new_group())
+    dist.barrier(group)
+    assert refcomm.dump_trace()["entries"][-1]["timeout_ms"] == 77_000
+
+
+def abort_does_not_wait(rank, size):
+    group = dist.new_group()
+    work = dist.irecv(torch.ones(1), (rank + 1) % size, group=group)
+    group.abort()
+    with pytest.raises(refcomm.DistError):
+        work.wait()
+    dist.barrier()
+
+
+def refcomms_own_calls_compare_shapes(rank, size):
+    """The same tensors pass through PyTorch's call, which goes by the count as gloo does."""
+    dist.all_reduce(tensor := torch.ones((2, 3) if rank else (3, 2)))
+    with pytest.raises(refcomm.CollectiveMismatchError, match="shape"):
+        refcomm.all_reduce(tensor)
+
+
 CASES = [
+    *(launchers_variables_are_exported, a_new_timeout_is_recorded, abort_does_not_wait),
+    refcomms_own_calls_compare_shapes,
     *(every_collective, shapes_may_differ, a_loop_sees_each_new_tensor, messages_and_objects),
     *(coalescing_and_short_forms, functional_collectives, futures_and_short_waits, the_store_is_shared),
     *(groups_and_refcomms_own_calls, mismatches, timeouts, premul_sum_keeps_dtype_and_shape, commtensors_and_traces),

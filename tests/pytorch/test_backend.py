@@ -28,11 +28,42 @@ def test_cases(module, ranks, tmp_path):
     assert outcomes == [dict.fromkeys(names, "passed")] * ranks, job.output
 
 
-def test_the_shortcut_of_an_inner_loop(tmp_path):
-    """It is taken only where each rank has a processor."""
+def test_an_inner_loop_that_blocks_inside_mpi(tmp_path):
+    """It does so only where each rank has a processor."""
     job = jobs.run(2, ["-m", "tests.pytorch.rank", "a_loop_sees_each_new_tensor"], tmp_path)
     outcomes = [json.loads(path.read_text()) for path in tmp_path.glob("outcomes.*.json")]
     assert outcomes == [{"a_loop_sees_each_new_tensor": "passed"}] * 2, job.output
+
+
+START = "import os, torch, torch.distributed as dist, refcomm.torch\n"
+SPAWN = f"""{START}
+def work(rank):
+    dist.init_process_group("refcomm", init_method="mpi://", %s)
+    print("trained alone")
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(work, nprocs=%d)
+"""
+
+
+def test_torchrun_is_refused(tmp_path):
+    (tmp_path / "train.py").write_text(f"{START}dist.init_process_group('refcomm', init_method='mpi://')")
+    arguments = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    job = jobs.run(0, [*arguments, "train.py"], tmp_path)
+    assert job.status != 0 and "DistBackendError: torchrun started 2" in job.output and "mpiexec -n 2" in job.output
+
+
+@pytest.mark.parametrize("arguments", ["", "rank=rank, world_size=2"])
+def test_spawned_workers_are_refused(arguments, tmp_path):
+    (tmp_path / "train.py").write_text(SPAWN % (arguments, 2))
+    job = jobs.run(0, ["train.py"], tmp_path)
+    assert job.status != 0 and "trained alone" not in job.output, job.output
+    assert all(text in job.output for text in ("DistBackendError", "torch.multiprocessing.spawn", "mpiexec -n"))
+
+
+def test_one_spawned_worker_is_a_world(tmp_path):
+    (tmp_path / "train.py").write_text(SPAWN % ("", 1))
+    job = jobs.run(0, ["train.py"], tmp_path)
+    assert job.status == 0 and "trained alone" in job.output, job.output
 
 
 def test_the_example_learns(tmp_path):

@@ -23,18 +23,27 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs GPU arrays, real or simulated")
     config.addinivalue_line("markers", "lazy: tests CommTensor or trace")
     config.addinivalue_line("markers", "checked: needs the agreement check")
+    config.addinivalue_line("markers", "applies(condition): is left out of a launch where the condition is false")
     config.addinivalue_line("markers", "brief: makes few enough calls to run where each takes a time slice")
 
 
-def pytest_collection_modifyitems(items):
+def applies(item):
+    least = max(mark.kwargs.get("min_size", 1) for mark in item.iter_markers("mpi"))
+    has_arrays = ARRAYS != "numpy" or not item.get_closest_marker("gpu")
+    return MPI.COMM_WORLD.size >= least and has_arrays and all(mark.args[0] for mark in item.iter_markers("applies"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """A test that is not meant for this launch is deselected, so that a skip always means that something is lacking."""
     for item in items:
         item.add_marker(pytest.mark.mpi)
         if item.path.name in ("test_commtensor.py", "test_trace.py"):
             item.add_marker(pytest.mark.lazy)
-        if item.get_closest_marker("gpu") and ARRAYS == "numpy":
-            item.add_marker(pytest.mark.skip(reason="needs TEST_ARRAYS"))
         if item.get_closest_marker("torch") and not importlib.util.find_spec("torch"):
             item.add_marker(pytest.mark.skip(reason="needs PyTorch"))
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
 
 
 def pytest_runtest_logreport(report):

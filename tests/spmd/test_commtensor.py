@@ -19,9 +19,8 @@ from refcomm import CommTensor
 from tests.spmd import calls, oracle
 
 pytestmark = pytest.mark.mpi(min_size=2)
-two_ranks = pytest.mark.skipif(
-    MPI.COMM_WORLD.size != 2 or "REFCOMM_TOPOLOGY" in os.environ, reason="other launches would show nothing more"
-)
+# Other launches would show nothing more.
+two_ranks = pytest.mark.applies(MPI.COMM_WORLD.size == 2 and "REFCOMM_TOPOLOGY" not in os.environ)
 with_torch = pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="needs PyTorch")
 LATENESS = 0.01
 START = np.array([[3.0, 1.0, 2.0], [6.0, 5.0, 4.0]])

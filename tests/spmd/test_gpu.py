@@ -12,14 +12,15 @@ import pytest
 import refcomm as dist
 from refcomm.buffers import cuda, device, pinned
 from refcomm.transports import staging
+from tests import jobs
 from tests.gpu import simulated
 from tests.gpu.arrays import Interface, streams
 from tests.spmd import oracle
 from tests.spmd.calls import MOVING, REDUCING, Call
 
 pytestmark = pytest.mark.gpu
-only_simulated = pytest.mark.skipif(not oracle.ARRAYS.startswith("simulated"), reason="looks inside the simulated GPU")
-only_real = pytest.mark.skipif(oracle.ARRAYS.startswith("simulated"), reason="needs a real GPU")
+only_simulated = pytest.mark.applies(oracle.ARRAYS.startswith("simulated"))
+only_real = pytest.mark.applies(not oracle.ARRAYS.startswith("simulated"))
 
 
 @pytest.mark.parametrize("name", MOVING + REDUCING)
@@ -165,16 +166,14 @@ WAITS = {
     "pinned reuse": (pinned, "_has_drained", lambda _: True, chunks_arrive_rightly, "staged"),
     "packing": (staging, "_packed", lambda _: staging._Nothing(), segments_arrive_rightly, "direct"),
 }
+OTHER_WAY = "staged" if oracle.ARRAYS == "simulated-aware" and jobs.BACKEND == "mpi" else "direct"
 
 
 @only_simulated
 @pytest.mark.mpi(min_size=2)
-@pytest.mark.parametrize("wait", WAITS)
+@pytest.mark.parametrize("wait", [wait for wait, (*_, way) in WAITS.items() if way != OTHER_WAY])
 def test_each_wait_is_needed(wait, monkeypatch, size):
-    owner, name, nothing, is_right, way = WAITS[wait]
-    direct = oracle.ARRAYS == "simulated-aware" and dist.get_backend() == "mpi"
-    if way == ("staged" if direct else "direct"):
-        pytest.skip("this wait is on the other way")
+    owner, name, nothing, is_right, _ = WAITS[wait]
     stream = types.SimpleNamespace(cuda_stream=streams()[0].ptr)
     torch = types.SimpleNamespace(Tensor=type("Tensor", (types.SimpleNamespace,), {}))
     torch.cuda = types.SimpleNamespace(current_stream=lambda device: stream)

@@ -123,7 +123,7 @@ def test_arrays_that_the_function_creates(size):
                 padded[index] *= [1, 2, 3][index]
         return padded / count, whole * 2, noise + 0, np.full(2, 7)
 
-    # Calls that have earned a shortcut are recorded all the same.
+    # Calls whose plan is kept are recorded all the same.
     for _ in range(3):
         fn(data(0))
     assert_replays(fn)

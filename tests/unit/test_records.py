@@ -47,8 +47,9 @@ def patch(path, offset, data):
         file.write(data)
 
 
-def test_a_run_stored_in_format_1_0_opens_whole(tmp_path, analyze):
-    with tarfile.open(jobs.ROOT / "tests" / "samples" / "format-1.0.tar.xz") as archive:
+@pytest.mark.parametrize("version", ["1.0", "1.1"])
+def test_a_stored_run_opens_whole(version, tmp_path, analyze):
+    with tarfile.open(jobs.ROOT / "tests" / "samples" / f"format-{version}.tar.xz") as archive:
         for member in archive:
             (tmp_path / member.name).write_bytes(archive.extractfile(member).read())
     status, report = analyze(tmp_path)

@@ -33,51 +33,49 @@ for count, actor in enumerate([(sleeper.join, 99), (running.result, 99), (Future
 never.set()
 """
 
+# Each finalizer says its name, and whether the globals and the imports that it needs still work.
 FINALIZERS = """
-import atexit, sys, types
-atexit.register(print, "handler")
-from refcomm.runtime.finalizers import run_communicating_finalizers
-from refcomm.runtime.teardown import after_exit_handlers
+import atexit, os, sys, types, weakref
 
-def thing(name, imports, body):
-    sys.modules[name] = module = types.ModuleType(name)
-    methods = f" def __del__(self): self.close()\\n def close(self): print(__name__.split('_')[0]); {body}"
-    exec(f"{imports}\\nclass Thing:\\n{methods}", vars(module))
-    return module.Thing()
+class Thing:
+    def __init__(self, name, inner=None):
+        self.name, self.inner = name, inner
 
-kept = [
-    thing("idle_socket", "", "False and self.send()"),
-    thing("idle_file", "import mpi4py", "False and self.flush()"),
-    thing("communicator", "import mpi4py\\ndef leave(): comm.Barrier()", "False and leave()"),
-]
-after_exit_handlers(run_communicating_finalizers)
-after_exit_handlers(lambda: print("finished"))
+    def __del__(self, write=os.write):
+        write(1, f"{self.name}:{sys is not None} ".encode())
+
+atexit.register(os.write, 1, b"handler ")
+outer, cycle = Thing("outer", Thing("inner")), Thing("cycle")
+cycle.inner = cycle
+weakref.finalize(outer, os.write, 1, b"weakref ")
+sys.modules["library"] = types.ModuleType("library")
+sys.modules["library"].kept = Thing("library")
 """
-
-# Plain Python never finalizes these globals, and joining the thread would hang.
+FINISH = """
+import functools
+from refcomm.runtime.teardown import after_exit_handlers, after_finalizers
+after_exit_handlers(functools.partial(after_finalizers, functools.partial(os.write, 1, b"finished")))
+"""
+# Python never finalizes the globals of a daemon thread.
 DAEMON = """
-import mpi4py, threading, time
-from refcomm.runtime.finalizers import run_communicating_finalizers
-from refcomm.runtime.teardown import after_exit_handlers
-
-class Prefetcher:
-    def __del__(self):
-        print("finalized")
-        comm.Barrier()
-
-kept = Prefetcher()
+import threading, time
 threading.Thread(target=lambda: time.sleep(99), daemon=True).start()
 time.sleep(0.1)
-after_exit_handlers(run_communicating_finalizers)
 """
 
 
-@pytest.mark.parametrize(
-    ("program", "words"),
-    [(THREADS, []), (FINALIZERS, ["handler", "communicator", "finished", "idle", "idle"]), (DAEMON, [])],
-    ids=["threads", "finalizers", "daemon"],
-)
-def test_in_a_process_of_its_own(program, words):
+def words_of(program):
     command = [sys.executable, "-c", program]
     done = subprocess.run(command, env=jobs.environment(), capture_output=True, text=True, timeout=jobs.LIMIT)
-    assert (done.returncode, done.stderr, done.stdout.split()) == (0, "", words)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.split()
+
+
+def test_which_threads_could_end_a_wait():
+    assert words_of(THREADS) == []
+
+
+@pytest.mark.parametrize(("program", "count"), [(FINALIZERS, 6), (FINALIZERS + DAEMON, 3)], ids=["plain", "daemon"])
+def test_a_rank_finishes_after_finalizers_that_run_as_in_plain_python(program, count):
+    plain = words_of(program)
+    assert len(plain) == count and words_of(program + FINISH) == [*plain, "finished"]

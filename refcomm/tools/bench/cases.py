@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,21 @@ OPERATIONS = {
         *(ops.ALL_REDUCE_COALESCED, ops.ALL_GATHER_COALESCED, ops.BARRIER, ops.MONITORED_BARRIER, PING_PONG),
     )
 }
+HALO_EXCHANGE = Op("halo_exchange", "halo_exchange", "input", "output")
+# The ways in which programs call: the operation of each, and its reduction.
+WAYS: dict[str, tuple[Op, ReduceOp | None]] = {
+    "repeated_sum": (ops.ALL_REDUCE, ReduceOp.SUM),
+    "float_max": (ops.ALL_REDUCE, ReduceOp.MAX),
+    "torch_tensor": (ops.ALL_REDUCE, ReduceOp.SUM),
+    "async_wait": (ops.ALL_REDUCE, ReduceOp.SUM),
+    "new_label": (ops.ALL_REDUCE, ReduceOp.SUM),
+    "halo_exchange": (HALO_EXCHANGE, None),
+    "ping_pong": (PING_PONG, None),
+    "new_size": (ops.BROADCAST, None),
+    "all_gather_object": (ops.ALL_GATHER, None),
+}
+# How many lengths `new_size` goes through, which is more than a group keeps plans for.
+NEW_SIZES = 5000
 UFUNCS: dict[ReduceOp, Any] = {
     **{ReduceOp.SUM: np.add, ReduceOp.AVG: np.add, ReduceOp.PRODUCT: np.multiply},
     **{ReduceOp.MIN: np.minimum, ReduceOp.MAX: np.maximum},
@@ -40,6 +55,7 @@ class Case:
     count: int
     ranks: int
     root: int = 0
+    way: str = ""
 
     @classmethod
     def of_size(
@@ -48,6 +64,16 @@ class Case:
         """A share has at least one element."""
         count = 0 if op.pattern == "barrier" else max(1, size // dtype.itemsize // (ranks if _is_shared_out(op) else 1))
         return cls(op, dtype, reduce_op, count, ranks, root)
+
+    @classmethod
+    def of_way(cls, way: str, size: int, ranks: int, root: int) -> Case:
+        op, reduce_op = WAYS[way]
+        case = cls.of_size(op, np.dtype(np.float32), reduce_op, size, ranks, root)
+        return replace(case, way=way, count=case.count + NEW_SIZES * (way == "new_size"))
+
+    @property
+    def name(self) -> str:
+        return self.way or self.op.name
 
     @property
     def size(self) -> int:
@@ -81,8 +107,8 @@ class Case:
         if self.reduce_op is not None and (pattern != "reduce" or rank == self.root):
             total = UFUNCS[self.reduce_op].reduce([self._period(peer) for peer in everyone])
             return self._tiled(total / self.ranks if self.reduce_op is ReduceOp.AVG else total, start, count)
-        source = {"reduce": rank, "ping_pong": rank - rank % 2}.get(pattern, self.root)
-        return self._tiled(self._period(source), start, count)
+        sources = {"reduce": rank, "ping_pong": rank - rank % 2, "halo_exchange": (rank - 1) % self.ranks}
+        return self._tiled(self._period(sources.get(pattern, self.root)), start, count)
 
     def count_wrong(self, rank: int, result: Array) -> int:
         expected = self.expected(rank)

@@ -1,4 +1,4 @@
-"""Times the ways of making a case in turn, so that a machine's changing speed affects them alike."""
+"""Times refcomm and its rivals in turn, so that a machine's changing speed affects them alike."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from mpi4py import MPI
 import refcomm
 from refcomm.records.model import Json
 from refcomm.runtime import world
-from refcomm.tools.bench import ways
+from refcomm.tools.bench import libraries, ways
 from refcomm.tools.bench.cases import PING_PONG, Case
 
 _ROUND_SECONDS = 0.01
 _MOST_CALLS = 10_000
-_MAKERS = {"refcomm": ways.with_refcomm, "mpi4py": ways.with_mpi4py, "gloo": ways.with_gloo}
+_MAKERS = {"refcomm": libraries.with_refcomm, "mpi4py": libraries.with_mpi4py, "gloo": libraries.with_gloo}
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def job(rivals: Sequence[str]) -> Iterator[Json]:
     has_torch = MPI.COMM_WORLD.allreduce(importlib.util.find_spec("torch") is not None, MPI.LAND)
     rivals = [name for name in rivals if name != "gloo" or has_torch]
     if "gloo" in rivals:
-        ways.start_gloo(len(set(runtime.hosts)) == 1)
+        libraries.start_gloo(len(set(runtime.hosts)) == 1)
     vendor, version = MPI.get_vendor()
     yield {
         "refcomm": refcomm.__version__,
@@ -66,8 +66,12 @@ def measure(case: Case, method: Method) -> Json:
     """One row of results, the same on every rank. A time is that of the slowest rank, and the median of the rounds."""
     rank = refcomm.get_rank()
     send, recv = case.arrays(rank)
-    made = {name: _MAKERS[name](case, send, recv, method.is_async) for name in ("refcomm", *method.rivals)}
-    usable = {name: way for name, way in made.items() if way is not None}
+    names = ("refcomm", *method.rivals)
+    if case.way:
+        made = dict(zip(names, ways.MAKERS[case.way](case, send, recv), strict=False))
+    else:
+        made = {name: _MAKERS[name](case, send, recv, method.is_async) for name in names}
+    usable = {name: loop for name, loop in made.items() if loop is not None}
 
     def count_wrong() -> int:
         """The arrays are zeros again afterwards, which repeated reductions in place cannot overflow."""
@@ -82,19 +86,19 @@ def measure(case: Case, method: Method) -> Json:
 
     wrong = count_wrong()
     calls = {}
-    for name, way in usable.items():
-        way(method.warm_up)
-        calls[name] = method.calls or min(max(round(_ROUND_SECONDS / _seconds(way, 2)), 2), _MOST_CALLS)
+    for name, loop in usable.items():
+        loop(method.warm_up)
+        calls[name] = method.calls or min(max(round(_ROUND_SECONDS / _seconds(loop, 2)), 2), _MOST_CALLS)
     times: dict[str, list[float]] = {name: [] for name in usable}
     trips = 2 if case.op is PING_PONG else 1
     for turn in range(method.rounds):
         for name in list(usable)[:: -1 if turn % 2 else 1]:
             times[name].append(1e6 * _seconds(usable[name], calls[name]) / trips)
-    # A repeated call takes another path than the first, so both are checked.
+    # The first call made its plan, and this one finds it.
     wrong += count_wrong()
     own = statistics.median(times["refcomm"])
     return {
-        "op": case.op.name,
+        "op": case.name,
         "size": case.size,
         "count": case.count,
         "dtype": case.dtype.name,
@@ -107,11 +111,11 @@ def measure(case: Case, method: Method) -> Json:
     }
 
 
-def _seconds(way: ways.Way, calls: int) -> float:
+def _seconds(loop: libraries.Loop, calls: int) -> float:
     # Through refcomm, so that a rank that has failed is named instead of awaited.
     refcomm.barrier()
     began = time.perf_counter()
-    way(calls)
+    loop(calls)
     slowest = np.array([time.perf_counter() - began])
     refcomm.all_reduce(slowest, refcomm.ReduceOp.MAX)
     return float(slowest[0]) / calls

@@ -1,125 +1,104 @@
-"""The same case as refcomm, plain mpi4py and gloo make it. Importing this starts MPI."""
+"""The ways of calling that a plain loop over one call does not show. Importing this starts MPI."""
 
 from __future__ import annotations
 
-import inspect
-import os
 from collections.abc import Callable
-from itertools import cycle, islice
+from itertools import count, cycle, islice
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
 import refcomm
-from refcomm import ops
-from refcomm.buffers.dtypes import NATIVE, Array
-from refcomm.ops import ReduceOp
-from refcomm.tools.bench.cases import PING_PONG, Case
+from refcomm.tools.bench.cases import NEW_SIZES, Case
+from refcomm.tools.bench.libraries import Loop, with_mpi4py, with_refcomm, with_torch_api
 from refcomm.tracker.sites import count_as_program
 
-# Makes the call that many times.
-Way = Callable[[int], None]
-Call = tuple[Callable[..., Any], tuple[Any, ...]]
-
-_MPI_OPS = {ReduceOp.SUM: MPI.SUM, ReduceOp.PRODUCT: MPI.PROD, ReduceOp.MIN: MPI.MIN, ReduceOp.MAX: MPI.MAX}
+# As refcomm and as plain mpi4py make it.
+Pair = tuple[Loop, Loop | None]
 
 count_as_program(__file__)
 
 
-def with_refcomm(case: Case, send: Array | None, recv: Array | None, is_async: bool) -> Way:
-    return _with_torch_api(refcomm, lambda array: array, case, send, recv, is_async)
+def _plain(case: Case, send: Any, recv: Any, is_async: bool = False) -> Pair:
+    return with_refcomm(case, send, recv, is_async), with_mpi4py(case, send, recv, is_async)
 
 
-def with_gloo(case: Case, send: Array | None, recv: Array | None, is_async: bool) -> Way | None:
-    """None for what gloo lacks, or has in some versions of PyTorch only."""
+def _async_wait(case: Case, send: Any, recv: Any) -> Pair:
+    return _plain(case, send, recv, is_async=True)
+
+
+def _torch_tensor(case: Case, send: Any, recv: Any) -> Pair:
     import torch
 
-    lacking = case.dtype.name in ("int16", "uint16", "uint32", "uint64") or case.dtype not in NATIVE
-    coalesced = case.op in (ops.ALL_REDUCE_COALESCED, ops.ALL_GATHER_COALESCED)
-    known = case.op is PING_PONG or hasattr(torch.distributed, case.op.name)
-    if lacking or coalesced or not known or case.reduce_op is ReduceOp.AVG or case.op is ops.ALL_TO_ALL:
-        return None
-    return _with_torch_api(torch.distributed, torch.from_numpy, case, send, recv, is_async)
+    return with_torch_api(refcomm, torch.from_numpy, case, send, recv, False), with_mpi4py(case, send, recv, False)
 
 
-def start_gloo(one_host: bool) -> None:
-    import torch.distributed
+def _new_label(case: Case, send: Any, recv: Any) -> Pair:
+    steps = count()
 
-    import refcomm.torch  # noqa: F401
+    def own(times: int) -> None:
+        for step in islice(steps, times):
+            refcomm.all_reduce(recv, label=f"step {step}")
 
-    if one_host:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    torch.distributed.init_process_group("gloo", init_method="mpi://")
-
-
-def with_mpi4py(case: Case, send: Array | None, recv: Array | None, is_async: bool) -> Way | None:
-    """One buffer where refcomm takes a list, and in place where refcomm is. None for what MPI may lack."""
-    if case.dtype not in NATIVE or case.dtype == np.float16 or case.reduce_op is ReduceOp.AVG:
-        return None
-    comm, root, how = MPI.COMM_WORLD, case.root, _MPI_OPS[case.reduce_op or ReduceOp.SUM]
-    if case.op is PING_PONG:
-        out, back = (comm.Isend, comm.Irecv) if is_async else (comm.Send, comm.Recv)
-        return _ping_pong(case, out, back, send, "Wait" if is_async else None)
-    name, *arguments = {
-        "all_reduce": ("Allreduce", MPI.IN_PLACE, recv, how),
-        "broadcast": ("Bcast", recv, root),
-        "reduce": ("Reduce", *((MPI.IN_PLACE, recv) if comm.rank == root else (send, None)), how, root),
-        "all_gather": ("Allgather", send, recv),
-        "gather": ("Gather", send, recv, root),
-        "scatter": ("Scatter", send, recv, root),
-        "reduce_scatter": ("Reduce_scatter_block", send, recv, how),
-        "all_to_all": ("Alltoall", send, recv),
-        "barrier": ("Barrier",),
-    }[case.op.pattern]
-    is_async &= case.op is not ops.MONITORED_BARRIER
-    function = getattr(comm, f"I{str(name).lower()}" if is_async else str(name))
-    return _looped([(function, tuple(arguments))], "Wait" if is_async else None)
+    return own, with_mpi4py(case, send, recv, False)
 
 
-def _with_torch_api(
-    api: Any, convert: Callable[[Array], Any], case: Case, send: Array | None, recv: Array | None, is_async: bool
-) -> Way:
-    op = case.op
-    if op is PING_PONG:
-        out, back = (api.isend, api.irecv) if is_async else (api.send, api.recv)
-        return _ping_pong(case, out, back, None if send is None else convert(send), "wait" if is_async else None)
+def _halo_exchange(case: Case, send: Any, recv: Any) -> Pair:
+    comm = MPI.COMM_WORLD
+    left, right = (comm.rank - 1) % comm.size, (comm.rank + 1) % comm.size
 
-    def argument(name: str, array: Array | None) -> Any:
-        if array is None:
-            return None
-        if name == "output_tensor_lists":
-            return [argument("tensors", share) for share in np.split(array, case.ranks)]
-        if ops.names_a_list(name) and op.listed:
-            return [convert(share) for share in np.split(array, case.ranks)]
-        return [convert(half) for half in np.array_split(array, 2)] if ops.names_a_list(name) else convert(array)
+    def own(times: int) -> None:
+        for _ in range(times):
+            batch = [refcomm.P2POp(refcomm.isend, send, right), refcomm.P2POp(refcomm.irecv, recv, left)]
+            for work in refcomm.batch_isend_irecv(batch):
+                work.wait()
 
-    function = getattr(api, op.name)
-    signature = inspect.signature(function)
-    offered = {op.reads: argument(op.reads, send), op.writes: argument(op.writes, recv)}
-    offered |= {"op": getattr(api.ReduceOp, (case.reduce_op or ReduceOp.SUM).name), "async_op": is_async}
-    offered |= {"src": case.root, "dst": case.root}
-    bound = signature.bind(**{name: value for name, value in offered.items() if name in signature.parameters})
-    bound.apply_defaults()
-    return _looped([(function, bound.args)], "wait" if is_async and "async_op" in signature.parameters else None)
+    def theirs(times: int) -> None:
+        for _ in range(times):
+            MPI.Request.Waitall([comm.Isend(send, right), comm.Irecv(recv, left)])
+
+    return own, theirs
 
 
-def _ping_pong(case: Case, out: Callable[..., Any], back: Callable[..., Any], data: Any, wait: str | None) -> Way:
-    """Each even rank plays with the next. The last of an odd number sits out."""
-    rank = MPI.COMM_WORLD.rank
-    calls: list[Call] = [(out, (data, rank ^ 1)), (back, (data, rank ^ 1))]
-    return _looped([] if rank ^ 1 >= case.ranks else calls[::-1] if rank % 2 else calls, wait)
+def _new_size(case: Case, send: Any, recv: Any) -> Pair:
+    def looped(broadcast: Callable[..., Any]) -> Loop:
+        lengths = cycle(range(case.count - NEW_SIZES, case.count))
+
+        def loop(times: int) -> None:
+            for length in islice(lengths, times - 1 if times else 0):
+                broadcast(recv[:length], case.root)
+            # The last is whole, so that every element can be checked.
+            broadcast(recv, case.root)
+
+        return loop
+
+    return looped(refcomm.broadcast), looped(MPI.COMM_WORLD.Bcast)
 
 
-def _looped(calls: list[Call], wait: str | None) -> Way:
-    """Nothing stands between the loop and the call, since a wrapper's time would flatter every ratio."""
+def _all_gather_object(case: Case, send: Any, recv: Any) -> Pair:
+    def own(times: int) -> None:
+        given, gathered = {"data": send.tobytes()}, [{"data": send.tobytes()}] * case.ranks
+        for _ in range(times):
+            refcomm.all_gather_object(gathered, given)
+        recv[:] = np.frombuffer(b"".join(item["data"] for item in gathered), recv.dtype)
 
-    def blocking(times: int) -> None:
-        for function, arguments in islice(cycle(calls), times * len(calls)):
-            function(*arguments)
+    def theirs(times: int) -> None:
+        given, comm = {"data": send.tobytes()}, MPI.COMM_WORLD
+        for _ in range(times):
+            comm.allgather(given)
 
-    def waited(times: int) -> None:
-        for function, arguments in islice(cycle(calls), times * len(calls)):
-            getattr(function(*arguments), wait or "")()
+    return own, theirs
 
-    return waited if wait else blocking
+
+MAKERS: dict[str, Callable[[Case, Any, Any], Pair]] = {
+    "repeated_sum": _plain,
+    "float_max": _plain,
+    "torch_tensor": _torch_tensor,
+    "async_wait": _async_wait,
+    "new_label": _new_label,
+    "halo_exchange": _halo_exchange,
+    "ping_pong": _plain,
+    "new_size": _new_size,
+    "all_gather_object": _all_gather_object,
+}

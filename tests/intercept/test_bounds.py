@@ -1,0 +1,29 @@
+"""What `refcomm run` keeps does not grow with the length of a run."""
+
+from tests import jobs
+
+# The bounds are lowered, so that a short run passes them many times over.
+PROGRAM = """
+import gc, sys
+from mpi4py import MPI
+from refcomm.integrations.mpi4py import communicators, pending
+
+communicators._FREED_KEPT = communicators._FREED_FLOWS_KEPT = pending._SET_ASIDE_KEPT = 100
+blocks = []
+for part in range(3):
+    for tag in range(part * 3000, (part + 1) * 3000):
+        split = MPI.COMM_WORLD.Split(0)
+        request = split.isend(tag, 0, tag)
+        assert split.recv(tag=tag) == tag
+        request.wait()
+        split.Free()
+    gc.collect()
+    blocks.append(sys.getallocatedblocks())
+print(blocks[2] - blocks[1])
+"""
+
+
+def test_a_new_communicator_and_tag_in_each_step(tmp_path):
+    (tmp_path / "app.py").write_text(PROGRAM)
+    job = jobs.run(1, ["-m", "refcomm", "run", "app.py"], tmp_path)
+    assert job.status == 0 and int(job.output.split()[0]) < 1000, job.output
