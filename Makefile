@@ -14,7 +14,7 @@ UCC := $(CURDIR)/.venv-ucc
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 
 .PHONY: demo test test-extended test-ucc test-gpu test-torch test-outside test-slurm test-hosts
-.PHONY: lint bench bench-ucc bench-costs bench-torch campaign clean
+.PHONY: lint coverage bench-ways bench bench-ucc bench-costs bench-torch campaign clean
 
 demo: $(VENV)/.base
 	$(PY) examples/demo.py
@@ -62,11 +62,23 @@ lint: $(VENV)/.test
 	$(PY) -m mypy
 	$(VENV)/bin/lint-imports --no-cache --no-logo
 
+# Every rank of every job writes a file of its own, and they are added up.
+coverage: export COVERAGE_PROCESS_START = $(CURDIR)/pyproject.toml
+coverage: export COVERAGE_FILE = $(CURDIR)/build/coverage/data
+coverage: $(VENV)/.test
+	rm -rf build/coverage && mkdir -p build/coverage
+	$(PY) -m pytest -q -n 3 -m "not extended" $(or $(PYTEST_ARGS),tests)
+	COVERAGE_PROCESS_START= $(PY) -m coverage combine --quiet
+	COVERAGE_PROCESS_START= $(PY) -m coverage report
+
 BENCH = $(MPIEXEC) -n 2 --bind-to core $(PY)
 BENCH_ARGS ?= all --sizes 8,64K,1M,16M,64M --compare --no-gloo
 
 bench: $(VENV)/.base
 	$(BENCH) -m refcomm bench $(BENCH_ARGS)
+
+bench-ways: $(VENV)/.test
+	$(BENCH) -m refcomm bench --ways --compare --no-gloo
 
 bench-ucc: PY = $(UCC)/bin/python
 bench-ucc: $(UCC)/.test

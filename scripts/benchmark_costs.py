@@ -151,21 +151,23 @@ def part_numpy():
 
 
 class Untracked:
-    """A tracker that gives every call the same entry, and writes nothing."""
+    """A tracker that numbers calls, and writes nothing."""
 
-    def __init__(self, group):
-        self._tracker, self._entry = group.tracker, None
+    words = memoryview(bytearray(1024)).cast("q")
+    thread = 0
 
-    def prepare(self, *arguments):
-        if self._entry is None:
-            self._entry = self._tracker.prepare(*arguments)
-            self._entry.words, self._entry.base = memoryview(bytearray(b"\1" * 1024)).cast("q"), 0
-        return self._entry
+    def begin(self, call, counters, signature, site, mode):
+        call.seq = counters.collectives = counters.collectives + 1
+        call.words, call.base, call.is_open = self.words, 0, False
+        call.counters, call.signature, call.site = counters, signature, site
 
     def _nothing(self, *arguments):
         return 0
 
-    enter = start = leave = watch = _nothing
+    def find_site(self, depth):
+        return self
+
+    start = end = _nothing
 
 
 def part_ddp():
@@ -181,7 +183,8 @@ def part_ddp():
         group = torch.distributed.new_group()
         if stripped:
             inner = group._group
-            inner.setting, inner.tracker = dataclasses.replace(inner.setting, check=False), Untracked(inner)
+            inner.planner._settings = dataclasses.replace(inner.context.settings, check=False)
+            inner._tracker = Untracked()
         layers = torch.nn.Sequential(torch.nn.Linear(2, 32), torch.nn.ReLU(), torch.nn.Linear(32, 2))
         model = torch.nn.parallel.DistributedDataParallel(layers, process_group=group)
         optimizer = torch.optim.Adam(model.parameters(), lr=0.03)

@@ -149,16 +149,16 @@ class Call(CallRecord):
     def advance(self) -> bool:
         """Testing a request may be entered again, by a finalizer or a handler that waits for this very call."""
         thread, counters, moved = get_ident(), self.counters, False
-        earlier = self.thread
-        if (earlier and earlier != thread) or self.is_stepping:
-            return False
         if self.is_done:
             # It may have been added just as it ended.
             self.context.progress.active.pop(self, None)
             return False
         if self.queue is not None and self.seq != self.queue.turn and counters.failure is None:
             return False
-        self.thread = thread
+        # One atomic statement claims the call, unless another thread has it.
+        self.thread = (earlier := self.thread) or thread
+        if (earlier and earlier != thread) or self.is_stepping:
+            return False
         try:
             while not self.is_done:
                 taken, request = self._steps_taken, self.request

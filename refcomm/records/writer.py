@@ -78,11 +78,11 @@ class RecordWriter:
         """Append a document to the text ring, and return its position."""
         offset, size = self.sections["texts"]
         length = layout.FRAME.size + len(body)
-        position = self._text_end
-        if position % size + length > size:
-            position += size - position % size
+        # Atomic to the frame, as in the tracker's ring. A text that would pass the end goes to the start.
+        room = size - self._text_end % size
+        position = self._text_end + room * (length > room)
         self._text_end = end = position + length
-        self.text_floor = end - size // 2 if end > size // 2 else 0
+        self.text_floor = (end - size // 2) * (end > size // 2)
         offset += position % size
         self.memory[offset : offset + length] = layout.frame(position, body)
         return position

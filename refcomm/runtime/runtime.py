@@ -174,9 +174,9 @@ class Runtime(Context):
         """The watchdog ends the job if some rank never comes."""
         began = time.monotonic()
         while not self.watchdog.closed.is_set():
-            self.watchdog.tick()
             if not self.watchdog.threaded:
                 self.progress.sweep()
+            self.watchdog.tick()
             self.watchdog.closed.wait(min(0.05, 0.0002 + (time.monotonic() - began) / 20))
 
     def on_closed(self, clean: bool) -> None:

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import atexit
+import builtins
+import ctypes
 import gc
+import io
 import sys
 import weakref
 from collections.abc import Callable
-from types import ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+from refcomm.core.progress import keep_for_ever
 
 # What refcomm runs on, less the parts of the standard library that hold on to a program's classes and objects. Python
 # must clear those, or the program's finalizers would be put off.
 _HOLDERS = {"asyncio", "inspect", "logging", "multiprocessing", "typing", "unittest", "warnings"}
 _NEEDED = {*sys.stdlib_module_names, "mpi4py", "numpy", "refcomm"} - _HOLDERS
-_IMPORT_STATE = ("meta_path", "path", "path_hooks", "path_importer_cache")
+_SYS_STATE = ("argv", "meta_path", "path", "path_hooks", "path_importer_cache")
 
 _handlers: list[Callable[[], None]] = []
-_held: list[object] = []
 
 
 class _Last:
@@ -57,26 +62,41 @@ _late_handlers: list[Callable[[], None]] = []
 def after_finalizers(handler: Callable[[], None]) -> None:
     """From an exit handler: call `handler` once Python has run the program's finalizers. No other thread lives then.
 
-    Python empties `sys.modules`, collects what has become garbage, and clears the modules that are left, the oldest
-    last. So the oldest is made one that calls back, and those that refcomm needs are hidden until Python has listed
-    which to clear.
+    Python empties `sys.modules`, collects what has become garbage, and clears the modules that are left, the newest
+    first. Three modules of ours call back: one as that collection begins, one after it, and one at the very end.
+    Those that refcomm needs are hidden until Python has listed which to clear.
     """
     _late_handlers.append(handler)
     if len(_late_handlers) > 1:
         return
     # Python's next step, which must still find every module.
     gc.collect()
-    modules, state = sys.modules.copy(), {name: getattr(sys, name) for name in _IMPORT_STATE}
+    state = {name: getattr(sys, name) for name in _SYS_STATE}
     state["meta_path"] = [finder for finder in sys.meta_path if _package(finder.__module__) in _NEEDED]
-    needed = {name: module for name, module in modules.items() if _package(name) in _NEEDED}
+    needed = {name: module for name, module in sys.modules.copy().items() if _package(name) in _NEEDED}
+    others = {name: module for name, module in sys.modules.copy().items() if name not in needed}
+    # None makes an import fail, as it would in plain Python, and not run the module a second time.
+    gone: dict[str, Any] = {name: None for name in others if _package(name) not in sys.stdlib_module_names}
 
-    def restore(_: object = None) -> None:
-        sys.modules.update(needed)
+    oldest, garbage, newest = map(ModuleType, ("_refcomm_oldest", "_refcomm_garbage", "_refcomm_newest"))
+    address = id(garbage)
+
+    def restore() -> None:
+        sys.modules.update(needed | gone)
         vars(sys).update(state)
+        builtins.open = io.open
 
-    def finish() -> None:
+    def begin_collection(_: object) -> None:
+        """Lend the finalizers their modules, for imports and pickles. Python has already chosen which it will run."""
+        restore()
+        sys.modules.update(ctypes.cast(address, ctypes.py_object).value.modules)
+
+    def end_collection() -> None:
         restore()
         gc.collect()
+
+    def finish() -> None:
+        end_collection()
         for late in _late_handlers:
             late()
         # What Python would have done, so that whatever these still hold is finalized too.
@@ -84,13 +104,25 @@ def after_finalizers(handler: Callable[[], None]) -> None:
             if _package(name) in sys.stdlib_module_names and name not in ("builtins", "sys"):
                 vars(module).update(dict.fromkeys(vars(module).keys() - {"__builtins__"}))
 
-    oldest, garbage = ModuleType("_refcomm_last"), ModuleType("_refcomm_first")
-    vars(oldest)["marker"], vars(garbage)["itself"] = _Marker(finish), garbage
-    # Weak references are called back before any finalizer of the same collection.
-    _held.extend([oldest, weakref.ref(garbage, restore), *map(modules.get, _HOLDERS)])
-    others = {name: module for name, module in modules.items() if name not in needed or name in ("builtins", "sys")}
+    lent = {name: module for name, module in others.items() if not _dies_at_once(name, module)}
+    vars(garbage).update(itself=garbage, modules=lent)
+    vars(oldest)["marker"], vars(newest)["marker"] = _Marker(finish), _Marker(end_collection)
+    # A weak reference is called back before any finalizer of the same collection, while its object is still whole.
+    keep_for_ever([oldest, newest, weakref.ref(garbage, begin_collection), *map(others.get, _HOLDERS)])
     sys.modules.clear()
-    sys.modules.update({oldest.__name__: oldest, garbage.__name__: garbage, **others})
+    sys.modules.update({oldest.__name__: oldest, garbage.__name__: garbage, "sys": sys, "builtins": builtins})
+    sys.modules.update({**others, newest.__name__: newest})
+
+
+def _dies_at_once(name: str, module: object) -> bool:
+    """Whether only `sys.modules` holds a module's globals. Keeping it until the collection would change their order."""
+    if type(module) is not ModuleType:
+        return False
+    names = vars(module)
+    definitions = (
+        value for value in [*names.values()] if issubclass(type(value), (type, FunctionType, BuiltinFunctionType))
+    )
+    return "__path__" not in names and not any(getattr(value, "__module__", None) == name for value in definitions)
 
 
 def _package(module: str) -> str:

@@ -1,8 +1,9 @@
 """The ring of entries: numbers every call, and writes it into the record before anything is sent.
 
 Nothing here takes a lock, because a finalizer or a signal handler could run under it and wait there. CPython switches
-threads, runs handlers and collects garbage only at a call, at a loop's turn, or as it makes a container. So a run of
-statements with none of those is atomic, and each change is made in one such run, which a comment marks.
+threads, runs handlers and collects garbage only at a call, at a loop's turn, as it makes a container, or in 3.10 where
+an `if` skips its body. So a run of statements with none of those is atomic, and each change is made in one such run,
+which a comment marks.
 """
 
 from __future__ import annotations
@@ -44,7 +45,7 @@ class Ring:
         self._spilled: dict[CallRecord, None] = {}
         self._words = writer.words
         self._first = self._cursor = writer.sections["entries"][0] // 8
-        self._last = self._first + (writer.capacity - 1) * ENTRY_WORDS
+        self._span, self._step = writer.capacity * ENTRY_WORDS, ENTRY_WORDS - self._first
 
     def begin(
         self,
@@ -63,30 +64,30 @@ class Ring:
         now = monotonic_ns()
         if signature.position < (floor := self.writer.text_floor) or site.position < floor:
             self._renew_texts(signature, site)
-        while (base := self._cursor) in self._open:
-            self._make_room()
-        # Atomic to the end.
-        self._cursor = base + ENTRY_WORDS if base < self._last else self._first
-        self.calls = serial = self.calls + 1
-        counters.operations = op_id = counters.operations + 1
-        entry.words = words = self._words
-        if kind == COLLECTIVE:
-            words[counters.row + SENT_WORD] = counters.collectives = counters.collectives + 1
+        if collective := kind == COLLECTIVE:
             pairing = signature.balance
-        elif not batch:
-            counters.messages += 1
-        entry.seq = seq = counters.collectives
-        entry.base = base
-        entry.counters = counters
-        entry.signature = signature
-        entry.site = site
-        entry.is_open = True
-        self._open[base] = entry
-        _write_entry(
-            words, 8 * base, serial, now, seq, batch or counters.messages, op_id, pairing, signature.fingerprint,
-            signature.position, site.position, peer, tag, counters.pg_id, kind, mode, serial,
-        )  # fmt: skip
-        return now
+        message = not (collective or batch)
+        while True:
+            # Atomic to the return.
+            if (base := self._cursor) not in self._open:
+                self._cursor = (base + self._step) % self._span + self._first
+                self.calls = serial = self.calls + 1
+                counters.operations = op_id = counters.operations + 1
+                counters.messages = messages = counters.messages + message
+                entry.words = words = self._words
+                words[counters.row + SENT_WORD] = entry.seq = counters.collectives = counters.collectives + collective
+                entry.base = base
+                entry.counters = counters
+                entry.signature = signature
+                entry.site = site
+                entry.is_open = True
+                self._open[base] = entry
+                _write_entry(
+                    words, 8 * base, serial, now, entry.seq, batch or messages, op_id, pairing, signature.fingerprint,
+                    signature.position, site.position, peer, tag, counters.pg_id, kind, mode, serial,
+                )  # fmt: skip
+                return now
+            self._make_room()
 
     def number_batch(self, counters: GroupCounters) -> int:
         counters.messages = number = counters.messages + 1
@@ -107,11 +108,11 @@ class Ring:
 
     def end(self, entry: CallRecord, failed: bool = False) -> None:
         now = monotonic_ns()
+        if failed and entry.is_open:
+            entry.words[entry.base + KIND_WORD] |= 1 << layout.FAILED_BIT
         # Atomic to the end.
         if entry.is_open:
             entry.is_open = False
-            if failed:
-                entry.words[entry.base + KIND_WORD] |= 1 << layout.FAILED_BIT
             entry.words[entry.base + ENDED_WORD] = now
             if entry.base:
                 del self._open[entry.base]
@@ -176,7 +177,7 @@ class Ring:
                 return
             if mostly_open and entry.mode not in BLOCKING:
                 break
-            self._cursor = self._cursor + ENTRY_WORDS if self._cursor < self._last else self._first
+            self._cursor = (self._cursor + self._step) % self._span + self._first
         assert entry is not None
         base, row, copy = entry.base, row_of(entry), _blank()
         # Atomic to the end.
@@ -187,16 +188,16 @@ class Ring:
             self._cursor = base
 
     def _bring_back(self, entry: CallRecord) -> None:
-        while entry in self._spilled:
+        while entry.is_open and entry in self._spilled:
             base = self._cursor
             slot = self._words[base : base + ENTRY_WORDS]
             # Atomic to the loop's turn, unless there is no room yet.
-            if base in self._open:
-                self._make_room()
-            elif entry in self._spilled:
+            if base not in self._open and entry.is_open and entry in self._spilled:
                 slot[_WHOLE] = entry.words
                 del self._spilled[entry]
                 entry.words, entry.base, self._open[base] = self._words, base, entry
+            else:
+                self._make_room()
 
 
 def row_of(entry: CallRecord) -> memoryview:

@@ -184,7 +184,7 @@ class Tracker(Ring, Sites):
     def read(self, whole: bool, collectives: Iterable[Sequence[Any]] = ()) -> Record:
         """This rank's record as it is now: the whole ring, or the open and the latest calls, and `collectives`."""
         self.beat(monotonic_ns())
-        state, first, end = self.state.copy(), self._first, self._last + ENTRY_WORDS
+        state, first, end = self.state.copy(), self._first, self._first + self._span
         if len(self._open) + len(self._spilled) > _MANY_OPEN_CALLS and not whole:
             state["unlisted"] = True
         entries = self.open_entries() if whole else self.notable_entries()
@@ -209,6 +209,6 @@ class Tracker(Ring, Sites):
         """Where in the ring some collectives are, each given by its group and number."""
         for name, seq in wanted:
             if counters := self.groups.get(name):
-                ring = np.frombuffer(self._words[self._first : self._last + ENTRY_WORDS], layout.ENTRY)
+                ring = np.frombuffer(self._words[self._first : self._first + self._span], layout.ENTRY)
                 same = (ring["pg_id"] == counters.pg_id) & (ring["collective_seq"] == seq)
                 yield from (self._first + np.flatnonzero(same & (ring["kind"] == COLLECTIVE)) * ENTRY_WORDS).tolist()

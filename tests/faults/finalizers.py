@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import sys
+import time
 
 import numpy as np
 from mpi4py import MPI
@@ -103,6 +104,16 @@ def waits_at_every_line():
         sys.settrace(None)
 
 
+def turns_the_collector_off():
+    dist.init_process_group(timeout=60)
+    for _ in range(STEPS):
+        gc.enable()
+        work = dist.all_reduce(np.ones(200_000, np.float16), async_op=True)
+        time.sleep(0.002)
+        gc.disable()
+        done.append(work.wait() and not gc.isenabled())
+
+
 class Model:
     """Its last words need its log, which Python finalizes later, and its peers."""
 
@@ -111,7 +122,14 @@ class Model:
 
     def __del__(self):
         dist.all_reduce(total := np.ones(1))
+        dist.all_gather_object(results := [None] * SIZE, Result())
         self.log.file.write(f"{total[0]:.0f} ranks")
+        with open(f"results.{RANK}", "w") as file:
+            file.write(str(sum(isinstance(result, Result) for result in results)))
+
+
+class Result:
+    """Pickle finds it by importing its module."""
 
 
 class Log:

@@ -264,7 +264,7 @@ def launchers_variables_are_exported(rank, size):
 
 
 def a_new_timeout_is_recorded(rank, size):
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=77), group := dist.new_group())
+    (group := dist.new_group()).set_timeout(timedelta(seconds=77))
     dist.barrier(group)
     assert refcomm.dump_trace()["entries"][-1]["timeout_ms"] == 77_000
 

@@ -66,6 +66,20 @@ def test_one_spawned_worker_is_a_world(tmp_path):
     assert job.status == 0 and "trained alone" in job.output, job.output
 
 
+def test_a_finalizer_uses_the_backend_at_exit(tmp_path):
+    (tmp_path / "train.py").write_text(
+        f"{START}dist.init_process_group('refcomm', init_method='mpi://')\n"
+        "class Meter:\n"
+        "    def __del__(self):\n"
+        "        dist.all_reduce(total := torch.ones(1))\n"
+        "        print(total.item())\n"
+        "        dist.destroy_process_group()\n"
+        "meter = Meter()"
+    )
+    job = jobs.run(2, ["train.py"], tmp_path)
+    assert job.status == 0 and job.output.count("2.0") == 2, job.output
+
+
 def test_the_example_learns(tmp_path):
     job = jobs.run(2, [jobs.ROOT / "examples" / "ddp.py"], tmp_path)
     assert job.status == 0 and float(job.output.partition("accuracy ")[2].partition("%")[0]) > 95, job.output

@@ -51,6 +51,14 @@ weakref.finalize(outer, os.write, 1, b"weakref ")
 sys.modules["library"] = types.ModuleType("library")
 sys.modules["library"].kept = Thing("library")
 """
+# Globals that are in no cycle go by their reference counts, which gives another order than the collector's.
+NO_CYCLE = """
+import os, sys, types
+library = sys.modules["library"] = types.ModuleType("library")
+exec("class Thing(list):\\n def __del__(self, write=__import__('os').write): write(1, self[0])", vars(library))
+Thing = library.Thing
+outer = Thing([b"outer ", Thing([b"inner "])])
+"""
 FINISH = """
 import functools
 from refcomm.runtime.teardown import after_exit_handlers, after_finalizers
@@ -75,7 +83,9 @@ def test_which_threads_could_end_a_wait():
     assert words_of(THREADS) == []
 
 
-@pytest.mark.parametrize(("program", "count"), [(FINALIZERS, 6), (FINALIZERS + DAEMON, 3)], ids=["plain", "daemon"])
+@pytest.mark.parametrize(
+    ("program", "count"), [(FINALIZERS, 6), (FINALIZERS + DAEMON, 3), (NO_CYCLE, 2)], ids=["plain", "daemon", "script"]
+)
 def test_a_rank_finishes_after_finalizers_that_run_as_in_plain_python(program, count):
     plain = words_of(program)
     assert len(plain) == count and words_of(program + FINISH) == [*plain, "finished"]

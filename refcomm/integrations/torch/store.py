@@ -35,8 +35,9 @@ class MpiStore(dist.Store):  # type: ignore[misc]
         self._asked = 0
         self._closed = False
         self._is_threaded = group.context.watchdog.threaded
+        self._server = _Server(self._comm, self._table)
         if group.rank == 0 and group.size > 1 and self._is_threaded:
-            group.context.progress.add(_Server(self._comm, self._table))
+            group.context.progress.add(self._server)
         # This also keeps the object alive, which a PrefixStore around it does not.
         current.require().closers.append(self._close)
 
@@ -114,6 +115,7 @@ class MpiStore(dist.Store):  # type: ignore[misc]
 
     def _close(self, clean: bool) -> None:
         self._closed = True
+        self._group.context.progress.active.pop(self._server, None)
         if clean:
             self._comm.Free()
 
