@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from refcomm.api.dispatch import Part, hand_out, is_tracing, record, tracers
 from refcomm.buffers.views import Wrapper, view
 from refcomm.core.collector import pause_collector, resume_collector
 from refcomm.core.group import Group
+from refcomm.core.point_to_point import INSIDE_BYTES
 from refcomm.core.work import Work
 from refcomm.ops import Op
 from refcomm.runtime.world import GroupLike, current, member, resolve_rank, whole_number
@@ -95,14 +97,16 @@ def message(
         tag = _tag(target, tag)
     if tracers and is_tracing():
         return _traced(op, group, tensor, peer, group_peer, tag, async_op)
+    # A finalizer may wait for a long send whose peer waits likewise, so its receive is under way before one can run.
+    receives = op is ops.RECV
+    pauses = receives and not isinstance(tensor, Wrapper) and getattr(tensor, "nbytes", math.inf) > INSIDE_BYTES
     try:
-        # A finalizer may wait for a send whose peer waits likewise, so a receive is under way before one can run.
-        if (receives := op is ops.RECV) and not isinstance(tensor, Wrapper):
+        if pauses:
             pause_collector()
         form, data, owner = view(tensor, "tensor", receives)
         call = target.point_to_point.run(op, form, data, owner, index, tag, async_op)
     finally:
-        if op is ops.RECV:
+        if pauses:
             resume_collector()
     return hand_out(call, [tensor] if op.writes else (), owner) if async_op else op.writes and call.source
 

@@ -37,9 +37,9 @@ _MAX_TAG = 2**20 - 1
 # tag (0 if the data is inside). The data, the dtype's name and the sender's line follow.
 _HEADER = struct.Struct("qqqqqqq")
 # Small enough to be sent eagerly, so that a short send returns without its receive, as in MPI.
-_INSIDE_BYTES = 1024
+INSIDE_BYTES = 1024
 _NAME_BYTES = 100
-_ROOM_BYTES = _HEADER.size + _INSIDE_BYTES + _NAME_BYTES + 255
+_ROOM_BYTES = _HEADER.size + INSIDE_BYTES + _NAME_BYTES + 255
 
 
 class MessagePlan:
@@ -59,7 +59,7 @@ class MessagePlan:
         self.storage, self.count = dtype.storage, math.prod(shape) if form else -1
         self.gpu, self.sends = self.route.gpu, op.pattern == "send"
         # The header goes at once, when a GPU may still be writing the data.
-        self.most_inside = -1 if self.gpu else _INSIDE_BYTES // self.storage.itemsize
+        self.most_inside = -1 if self.gpu else INSIDE_BYTES // self.storage.itemsize
         self.is_small = 0 <= self.count <= self.most_inside
         self.digest, self.about = agreement.digest(name), name.encode()[:_NAME_BYTES] + b"\0"
 
