@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tarfile
 
 import pytest
 
@@ -15,6 +16,11 @@ EXAMPLES = {
     for page in PAGES
     for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE), 1)
 }
+# A release's examples must keep working when the docs no longer show them.
+for sample in (jobs.ROOT / "tests" / "samples").glob("examples-*.tar.xz"):
+    with tarfile.open(sample) as archive:
+        released = {member.name: archive.extractfile(member).read().decode() for member in archive}
+    EXAMPLES |= {f"{sample.name}-{name}": code for name, code in released.items() if code not in EXAMPLES.values()}
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
