@@ -14,7 +14,7 @@ from refcomm.ranks import name_ranks
 from refcomm.records import layout
 from refcomm.records.dump_entries import COMPLETED, GIVEN_UP, OPEN, Catalogue
 from refcomm.records.dump_folder import Dumps
-from refcomm.records.model import Call, Gaps, GroupRecord, Record, Run
+from refcomm.records.model import Gaps, GroupRecord, Record, RecordedCall, Run
 
 # These cannot end well on one rank before every rank has entered them.
 SYNCHRONIZING = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
@@ -162,11 +162,11 @@ def _close_last(group: DumpGroup) -> None:
             call["failed"] = COMPLETED
 
 
-def _call(catalogue: Catalogue, names: list[str], row: np.void) -> Call:
+def _call(catalogue: Catalogue, names: list[str], row: np.void) -> RecordedCall:
     (serial, created, _, ended, _, collective_seq, p2p_seq, op_id, pairing, _, spec, site, peer, tag, pg_id, kind,
      _, state, _, _) = row.item()  # fmt: skip
     done = state == COMPLETED
-    return Call(
+    return RecordedCall(
         id=serial - 1,
         group=names[pg_id],
         kind=kind,
@@ -203,7 +203,7 @@ def _pick_calls(record: Record) -> None:
 def _choose_modes(run: Run) -> None:
     """A program runs ahead of its GPU. What all have entered, but some behind an earlier call, holds nobody up."""
     first_open = {rank: next((c for c in record.calls if c.is_open), None) for rank, record in run.records.items()}
-    entered: dict[tuple[str, int], dict[int, Call]] = defaultdict(dict)
+    entered: dict[tuple[str, int], dict[int, RecordedCall]] = defaultdict(dict)
     for rank, record in run.records.items():
         for call in record.calls:
             if call.is_open and call.kind == layout.COLLECTIVE:

@@ -10,7 +10,7 @@ from refcomm.analysis import agreement, transfers, wording
 from refcomm.analysis.finding import Finding
 from refcomm.ranks import unfold
 from refcomm.records import layout
-from refcomm.records.model import ALIVE, KILLED, Call, GroupRecord, Record, Run, place
+from refcomm.records.model import ALIVE, KILLED, GroupRecord, Record, RecordedCall, Run, place
 
 
 @dataclass(eq=False)
@@ -18,7 +18,7 @@ class Wait:
     """One collective, shared by the ranks that are in it, or one rank's send or receive."""
 
     group: GroupRecord
-    calls: dict[int, Call] = field(default_factory=dict)
+    calls: dict[int, RecordedCall] = field(default_factory=dict)
     awaited: list[int] = field(default_factory=list)
     # Those of `awaited` that can never come.
     lost: list[int] = field(default_factory=list)
@@ -33,7 +33,7 @@ class Wait:
     unseen: str | None = None
 
     @property
-    def call(self) -> Call:
+    def call(self) -> RecordedCall:
         return next(iter(self.calls.values()))
 
     @property
@@ -190,7 +190,7 @@ def _fill_collective(run: Run, wait: Wait) -> None:
             wait.awaited.append(rank)
 
 
-def _message_wait(run: Run, record: Record, group: GroupRecord, call: Call, ahead: int) -> Wait:
+def _message_wait(run: Run, record: Record, group: GroupRecord, call: RecordedCall, ahead: int) -> Wait:
     rank = record.rank
     wait = Wait(group, {rank: call}, any_of=call.peer == layout.ANY_SOURCE)
     peers = [peer for peer in group.ranks if peer != rank] if wait.any_of else [call.peer]
@@ -229,7 +229,7 @@ def _sending_half(run: Run, record: Record, wait: Wait) -> Wait | None:
     return None
 
 
-def _is_being_received(run: Run, rank: int, send: Call) -> bool:
+def _is_being_received(run: Run, rank: int, send: RecordedCall) -> bool:
     receiver = known(run, send.peer)
     if receiver is None:
         return False
@@ -250,7 +250,7 @@ def _is_being_received(run: Run, rank: int, send: Call) -> bool:
     return 0 < send.pairing <= received or posted > 0
 
 
-def _stray(run: Run, source: int, target: int, receive: Call) -> str | None:
+def _stray(run: Run, source: int, target: int, receive: RecordedCall) -> str | None:
     sender = known(run, source)
     if sender is None:
         return None

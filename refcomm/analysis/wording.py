@@ -12,7 +12,7 @@ from functools import cache
 from refcomm.config import PACKAGE_FOLDER
 from refcomm.ranks import name_ranks
 from refcomm.records import layout
-from refcomm.records.model import Call, Json, Record, place
+from refcomm.records.model import Json, Record, RecordedCall, place
 from refcomm.records.spec import Spec
 
 _LINES_IN_A_LIST = 5
@@ -55,7 +55,7 @@ def spec_text(spec: Spec, default_op: str = "a call") -> str:
     return f"{spec.op or default_op}({', '.join(parts)})"
 
 
-def call_name(call: Call) -> str:
+def call_name(call: RecordedCall) -> str:
     """Which call, as in "all_reduce #41" or "recv from rank 2 (tag 0)"."""
     if call.spec.unseen is not None:
         return call.op

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from refcomm.records import layout
-from refcomm.records.model import Call, GroupRecord, Json, Record
+from refcomm.records.model import GroupRecord, Json, Record, RecordedCall
 
 VERSION = "2.10"
 # In an export, the key of the calls that PyTorch's analyzer would misread.
@@ -28,7 +28,7 @@ TORCH_DTYPES = {
 }
 
 
-def calls_of(record: Record) -> list[Call]:
+def calls_of(record: Record) -> list[RecordedCall]:
     """The calls that a dump has entries for."""
     calls = [record.decode(row) for row in record.entries] if record.decode else record.calls
     return [call for call in calls if call.group in record.groups]
@@ -36,7 +36,7 @@ def calls_of(record: Record) -> list[Call]:
 
 def to_dump(record: Record) -> Json:
     calls = calls_of(record)
-    by_group: dict[str, list[Call]] = {name: [] for name in record.groups}
+    by_group: dict[str, list[RecordedCall]] = {name: [] for name in record.groups}
     for call in calls:
         by_group[call.group].append(call)
     return {
@@ -50,7 +50,7 @@ def to_dump(record: Record) -> Json:
     }
 
 
-def group_status(group: GroupRecord, calls: list[Call]) -> dict[str, int]:
+def group_status(group: GroupRecord, calls: list[RecordedCall]) -> dict[str, int]:
     """The last collective that was entered, started and completed; -1 for none."""
     collectives = [call for call in calls if call.kind == layout.COLLECTIVE]
     # Open calls are never overwritten, so all that came before the oldest one on record have ended.
@@ -63,7 +63,7 @@ def group_status(group: GroupRecord, calls: list[Call]) -> dict[str, int]:
     return {f"last_{stage}_collective": seq if seq > 0 else -1 for stage, seq in last.items()}
 
 
-def _entry(record: Record, call: Call) -> Json:
+def _entry(record: Record, call: RecordedCall) -> Json:
     group, spec, site = record.groups[call.group], call.spec, call.site
     start = record.identity["start_time"]
     dtype = TORCH_DTYPES.get(spec.dtype or "", spec.dtype)

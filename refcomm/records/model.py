@@ -27,7 +27,7 @@ def place(frame: Json | None) -> str:
 
 
 @dataclass(slots=True)
-class Call:
+class RecordedCall:
     """One entry. Times are nanoseconds since the run's start, so that they compare across hosts."""
 
     id: int
@@ -62,7 +62,7 @@ class Call:
         return self.mode in (layout.BLOCKED, layout.BOUNDED)
 
 
-_plain_fields: Callable[[Call], Any] = attrgetter(*(item.name for item in fields(Call)[:-2]))
+_plain_fields: Callable[[RecordedCall], Any] = attrgetter(*(item.name for item in fields(RecordedCall)[:-2]))
 
 
 @dataclass(slots=True)
@@ -88,14 +88,14 @@ class Record:
     # (group, peer) -> tag -> (sent, received)
     channels: dict[tuple[str, int], dict[int, tuple[int, int]]] = field(default_factory=dict)
     # The open calls and the last few, oldest first.
-    calls: list[Call] = field(default_factory=list)
+    calls: list[RecordedCall] = field(default_factory=list)
     presence: str = ALIVE
     # What was unreadable. A record with `partial` set lacks counters or entries, and proves nothing.
     damage: list[str] = field(default_factory=list)
     partial: bool = False
     # The whole ring, oldest first, and the means to decode one row. A live peer sends neither.
     entries: NDArray[np.void] = field(default_factory=lambda: np.empty(0, layout.ENTRY))
-    decode: Callable[[np.void], Call] | None = None
+    decode: Callable[[np.void], RecordedCall] | None = None
 
     @property
     def rank(self) -> int:
@@ -114,11 +114,11 @@ class Record:
         """Whether the program ended the rank on the spot. Where refcomm has ended the job, there is no `by`."""
         return self.ending.get("how") == "aborted" and "by" in self.ending
 
-    def age(self, call: Call) -> float:
+    def age(self, call: RecordedCall) -> float:
         """Seconds for which a call had been waited for when the rank last gave a sign of life."""
         return max(0, self.heartbeat - call.waited) / 1e9
 
-    def find_collective(self, group: str, seq: int) -> Call | None:
+    def find_collective(self, group: str, seq: int) -> RecordedCall | None:
         for call in self.calls:
             if call.kind == layout.COLLECTIVE and call.collective_seq == seq and call.group == group:
                 return call
@@ -154,7 +154,7 @@ class Record:
             "channels": {
                 (group, peer): {tag: tuple(counts) for tag, counts in tags} for group, peer, tags in data["channels"]
             },
-            "calls": [Call(*row, spec=Spec(**spec), site=site) for *row, spec, site in data["calls"]],  # type: ignore[misc]
+            "calls": [RecordedCall(*row, spec=Spec(**spec), site=site) for *row, spec, site in data["calls"]],  # type: ignore[misc]
         }
         return cls(**(data | decoded))
 

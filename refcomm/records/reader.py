@@ -12,7 +12,7 @@ import numpy as np
 
 from refcomm.ranks import MAX_WORLD_SIZE, unfold
 from refcomm.records import layout
-from refcomm.records.model import Call, GroupRecord, Json, Record
+from refcomm.records.model import GroupRecord, Json, Record, RecordedCall
 from refcomm.records.spec import Spec
 
 Source = Callable[[int, int], bytes]
@@ -87,11 +87,11 @@ class Reader:
         self._read_tail(record)
         return record
 
-    def decode(self, row: np.void) -> Call:
+    def decode(self, row: np.void) -> RecordedCall:
         (serial, created, started, ended, waited, collective_seq, p2p_seq, op_id, pairing, _, spec, site, peer,
          tag, pg_id, kind, mode, failed, _, _) = row.item()  # fmt: skip
         state = ("failed" if failed else "completed") if ended else ("started" if started else "scheduled")
-        return Call(
+        return RecordedCall(
             id=serial - 1,
             group=self._names.get(pg_id, f"?{pg_id}"),
             kind=kind,

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from refcomm import ops
 from refcomm.records.flight_recorder import OTHER_ENTRIES, calls_of, to_dump
-from refcomm.records.model import Call, Json, Record, Run
+from refcomm.records.model import Json, Record, RecordedCall, Run
 
 _PATTERNS = {op.name: op.pattern for op in vars(ops).values() if isinstance(op, ops.Op)}
 
@@ -47,7 +47,7 @@ def _dump(record: Record, starts: dict[str, int]) -> Json:
     return dump | {"entries": compared, OTHER_ENTRIES: others}
 
 
-def _as_nccl(call: Call, entry: Json, size: int) -> Json:
+def _as_nccl(call: RecordedCall, entry: Json, size: int) -> Json:
     spec, pattern = call.spec, _PATTERNS.get(call.op, "barrier")
     inputs, outputs = (sum(map(math.prod, entry[side])) for side in ("input_sizes", "output_sizes"))
     # What the ranks have to agree on, where their own shapes may differ harmlessly. Objects have none.

@@ -16,7 +16,7 @@ from refcomm.analysis.timing.table import DONE, FAILED
 from refcomm.analysis.timing.unfinished import find_awaited
 from refcomm.ranks import name_ranks
 from refcomm.records import layout
-from refcomm.records.model import Call, Json, place
+from refcomm.records.model import Json, RecordedCall, place
 
 OPENING = '{"displayTimeUnit":"ms","traceEvents":['
 # Nanoseconds. A slice has room for a flow's end and for a wait inside it, and no edge touches another.
@@ -87,7 +87,7 @@ class _Trace:
         for tid, title in tracks.names.items():
             yield {"ph": "M", "name": "thread_name", "pid": rank, "tid": tid, "args": {"name": title}}
 
-    def _details(self, row: int, call: Call) -> Json:
+    def _details(self, row: int, call: RecordedCall) -> Json:
         table = self._table
         key = id(call.spec), id(call.site), call.group
         if key not in self._shared:

@@ -12,7 +12,7 @@ from refcomm.analysis.waits import Wait, has_entered, is_intercepted, known
 from refcomm.ops import MONITORED_BARRIER
 from refcomm.ranks import fold, name_ranks
 from refcomm.records import layout
-from refcomm.records.model import Call, Record, Run
+from refcomm.records.model import Record, RecordedCall, Run
 from refcomm.tracker.failure import Failure, report
 
 CallKey = tuple[int, int]
@@ -76,7 +76,7 @@ def may_fail_early(graph: WaitGraph, wait: Wait) -> bool:
     return graph.run.records[rank].age(call) >= wait.group.timeout
 
 
-def _is_pinned(graph: WaitGraph, rank: int, call: Call) -> bool:
+def _is_pinned(graph: WaitGraph, rank: int, call: RecordedCall) -> bool:
     """Whether a hopeless call keeps its rank from ever finishing, since failing it means ending the job.
 
     It does not if it is one of several that will do, or if it is a background thread's, listening for more work.

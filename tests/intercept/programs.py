@@ -30,6 +30,14 @@ def through_c(name, *arguments, keep_the_gil=False):
     return getattr(library, name)(*(handle(a.handle) if hasattr(a, "handle") else a for a in arguments))  # at: in C
 
 
+def unlike_calls():
+    if last:
+        time.sleep(0.2)
+        comm.Alltoallv([np.zeros(size), [1] * size], [np.zeros(size), [1] * size])  # at: long
+    else:
+        comm.Barrier()  # at: short
+
+
 def silent_mismatches():
     """Each on a communicator of its own, which is freed, and all long gone from the ring by the end."""
     groups = [comm.Dup() for _ in range(3)]

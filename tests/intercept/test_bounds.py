@@ -23,6 +23,26 @@ print(blocks[2] - blocks[1])
 """
 
 
+def test_the_work_of_a_split_stops_growing(tmp_path):
+    """Counted in function calls, so that no clock is needed."""
+    (tmp_path / "app.py").write_text(
+        "import sys\n"
+        "from mpi4py import MPI\n"
+        "kept = []\n"
+        "for count in (1400, 1900):\n"
+        "    kept += [MPI.COMM_WORLD.Split(0) for _ in range(count - len(kept))]\n"
+        "    steps = []\n"
+        "    sys.setprofile(lambda *_: steps.append(None))\n"
+        "    kept.append(MPI.COMM_WORLD.Split(0))\n"
+        "    sys.setprofile(None)\n"
+        "    print(len(steps))\n"
+    )
+    job = jobs.run(1, ["-m", "refcomm", "run", "app.py"], tmp_path)
+    assert job.status == 0, job.output
+    steps, later_steps = map(int, job.output.split()[:2])
+    assert later_steps <= steps < 1000
+
+
 def test_a_new_communicator_and_tag_in_each_step(tmp_path):
     (tmp_path / "app.py").write_text(PROGRAM)
     job = jobs.run(1, ["-m", "refcomm", "run", "app.py"], tmp_path)

@@ -51,6 +51,12 @@ def test_silent_mismatches_between_pairs(start):
     assert [kind for kind, _ in findings_of(start("silent_counts", 2), *texts)] == ["mismatch"] * 3
 
 
+def test_check_compares_calls_whose_descriptions_differ_in_length(start):
+    """Freed memory is overwritten, so that MPI would show it if it read any."""
+    job = start("unlike_calls", 3, "--check", PYTHONMALLOC="debug", MALLOC_PERTURB_=165)
+    assert findings_of(job, "mismatch in op", at("long"), at("short")) == [("mismatch", [2])]
+
+
 def test_check_stops_a_mismatch_before_the_call(start, tmp_path):
     job = start("unequal_counts", 3, "--check")
     assert findings_of(job, "mismatch in count", "float64[100]", "float64[200]", at("count")) == [("mismatch", [2])]

@@ -12,7 +12,7 @@ import numpy as np
 from refcomm.analysis.timing.lateness import Timing
 from refcomm.analysis.timing.table import CallTable, Column
 from refcomm.records import layout
-from refcomm.records.model import Call, Json
+from refcomm.records.model import Json, RecordedCall
 
 _BITS = re.compile(r"[a-zA-Z_]+(\d+)(_\w+)?")
 
@@ -36,7 +36,7 @@ class LineTotals:
     absent: set[int] = field(default_factory=set)
 
 
-def call_bytes(call: Call, group_size: int) -> float:
+def call_bytes(call: RecordedCall, group_size: int) -> float:
     """The size of a rank's own part of the data; NaN if it is not on record."""
     spec = call.spec
     if spec.bytes is not None:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from refcomm.records import layout
 from refcomm.records.dump_entries import COMPLETED, GIVEN_UP
-from refcomm.records.model import Call, GroupRecord, Record, Run
+from refcomm.records.model import GroupRecord, Record, RecordedCall, Run
 
 Column = NDArray[Any]
 
@@ -52,7 +52,7 @@ class CallTable:
     def __len__(self) -> int:
         return len(self.rank)
 
-    def call(self, row: int) -> Call:
+    def call(self, row: int) -> RecordedCall:
         record = self.run.records[int(self.rank[row])]
         assert record.decode is not None
         return record.decode(record.entries[self.entry[row]])
@@ -61,7 +61,7 @@ class CallTable:
         """A field of one rank's entries that has no column."""
         return self.run.records[rank].entries[name][self.entry[self.rows_of[rank]]]
 
-    def by_fingerprint(self, rows: Column) -> tuple[list[Call], Column]:
+    def by_fingerprint(self, rows: Column) -> tuple[list[RecordedCall], Column]:
         """One call for each operation among `rows`, and which of them each row is like."""
         _, first, like = np.unique(self.fingerprint[rows], return_index=True, return_inverse=True)
         return [self.call(row) for row in rows[first]], like

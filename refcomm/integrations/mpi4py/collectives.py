@@ -17,7 +17,7 @@ from refcomm.integrations.mpi4py.check import CallCheck
 from refcomm.integrations.mpi4py.communicators import Communicator
 from refcomm.integrations.mpi4py.interceptor import Interceptor, caller
 from refcomm.integrations.mpi4py.patching import Method, original, patch
-from refcomm.integrations.mpi4py.pending import Pending
+from refcomm.integrations.mpi4py.pending import PendingRequests
 from refcomm.integrations.mpi4py.specs import Collective
 from refcomm.records.layout import BLOCKED, COLLECTIVE, UNWATCHED
 
@@ -33,7 +33,7 @@ _BAD_ARGUMENTS = {
 }
 
 
-def install(interceptor: Interceptor, pending: Pending, check: CallCheck | None) -> None:
+def install(interceptor: Interceptor, pending: PendingRequests, check: CallCheck | None) -> None:
     def post(request: Any, entry: TrackedCall, comm: Any) -> None:
         pending.add(request, entry)
 

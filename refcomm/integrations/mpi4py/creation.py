@@ -13,7 +13,7 @@ from refcomm.integrations.mpi4py.collectives import meet_before_duplicating, tra
 from refcomm.integrations.mpi4py.communicators import global_ranks
 from refcomm.integrations.mpi4py.interceptor import Interceptor, caller
 from refcomm.integrations.mpi4py.patching import Method, patch
-from refcomm.integrations.mpi4py.pending import Pending
+from refcomm.integrations.mpi4py.pending import PendingRequests
 from refcomm.integrations.mpi4py.specs import Collective
 from refcomm.records.layout import BLOCKED, COLLECTIVE, UNWATCHED
 from refcomm.tracker.sites import is_own
@@ -26,7 +26,7 @@ _CONSTRUCTORS: dict[type, tuple[str, ...]] = {
 }
 
 
-def install(interceptor: Interceptor, pending: Pending, check: CallCheck | None) -> None:
+def install(interceptor: Interceptor, pending: PendingRequests, check: CallCheck | None) -> None:
     groups = interceptor.groups
 
     def adopt(comm: Any, entry: TrackedCall, parent: Any) -> None:

@@ -18,7 +18,7 @@ from refcomm.integrations.mpi4py.calls import KnownCall, TrackedCall
 from refcomm.integrations.mpi4py.datatypes import type_key, type_name
 from refcomm.integrations.mpi4py.interceptor import Interceptor, caller
 from refcomm.integrations.mpi4py.patching import Method, original, patch, renamed
-from refcomm.integrations.mpi4py.pending import Pending
+from refcomm.integrations.mpi4py.pending import PendingRequests
 from refcomm.ranks import fold
 from refcomm.records.layout import BLOCKED, RECV, SEND, UNWATCHED
 from refcomm.records.model import Json
@@ -40,8 +40,8 @@ _REFUSALS = (
 _PKL5 = os.path.join(os.path.dirname(mpi4py.__file__), "util", "pkl5.py")
 
 
-def install(interceptor: Interceptor, pending: Pending, strict_send: bool) -> None:
-    wrap = _Wrappers(interceptor, pending, strict_send)
+def install(interceptor: Interceptor, pending: PendingRequests, strict_send: bool) -> None:
+    wrap = _MessageWrappers(interceptor, pending, strict_send)
     for name in ("Send", "Ssend", "Rsend", "Bsend", "send", "ssend", "bsend"):
         patch(MPI.Comm, name, wrap.send, False)
         patch(MPI.Comm, f"{'i' if name.islower() else 'I'}{name.lower()}", wrap.send, True)
@@ -59,10 +59,10 @@ def install(interceptor: Interceptor, pending: Pending, strict_send: bool) -> No
             patch(MPI.Message, spelling, wrap.probe_for_message)
 
 
-class _Wrappers:
+class _MessageWrappers:
     """A call with PROC_NULL, or with a rank or tag that MPI will refuse, is passed on without an entry."""
 
-    def __init__(self, interceptor: Interceptor, pending: Pending, strict_send: bool) -> None:
+    def __init__(self, interceptor: Interceptor, pending: PendingRequests, strict_send: bool) -> None:
         self._interceptor = interceptor
         self._tracker = interceptor.tracker
         self._pending = pending

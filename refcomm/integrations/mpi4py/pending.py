@@ -15,7 +15,7 @@ _MANY = 1024
 _SET_ASIDE_KEPT = 100_000
 
 
-class Pending:
+class PendingRequests:
     def __init__(self) -> None:
         self._limit = _MANY
         self.by_handle: dict[int, TrackedCall] = {}

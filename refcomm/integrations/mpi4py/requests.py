@@ -13,14 +13,14 @@ from mpi4py import MPI
 from refcomm.integrations.mpi4py.calls import TrackedCall
 from refcomm.integrations.mpi4py.interceptor import Interceptor
 from refcomm.integrations.mpi4py.patching import Method, original, patch, renamed
-from refcomm.integrations.mpi4py.pending import Pending
+from refcomm.integrations.mpi4py.pending import PendingRequests
 from refcomm.records.layout import BLOCKED, POLLED, RECV, UNWATCHED
 
 _Request, _Grequest = MPI.Request, MPI.Grequest
 
 
-def install(interceptor: Interceptor, pending: Pending) -> None:
-    wrap = _Wrappers(interceptor, pending)
+def install(interceptor: Interceptor, pending: PendingRequests) -> None:
+    wrap = _RequestWrappers(interceptor, pending)
     for spell in (str.capitalize, str.lower):
         patch(MPI.Request, spell("wait"), wrap.wait)
         patch(MPI.Request, spell("test"), wrap.test)
@@ -34,8 +34,8 @@ def install(interceptor: Interceptor, pending: Pending) -> None:
     patch(MPI.Prequest, "Startall", wrap.start_all)
 
 
-class _Wrappers:
-    def __init__(self, interceptor: Interceptor, pending: Pending) -> None:
+class _RequestWrappers:
+    def __init__(self, interceptor: Interceptor, pending: PendingRequests) -> None:
         self._interceptor = interceptor
         self._pending = pending
         self._watch = interceptor.tracker.watch

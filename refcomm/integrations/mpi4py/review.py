@@ -13,7 +13,7 @@ from refcomm.analysis import wording
 from refcomm.analysis.waits import send_site
 from refcomm.integrations.mpi4py.audit import Audit
 from refcomm.integrations.mpi4py.communicators import Communicator, Communicators
-from refcomm.integrations.mpi4py.pending import Pending
+from refcomm.integrations.mpi4py.pending import PendingRequests
 from refcomm.ranks import name_ranks
 from refcomm.tracker.failure import report
 from refcomm.tracker.log import say
@@ -52,7 +52,7 @@ class Review:
             say(f"warning: {warning}")
         return bool(findings)
 
-    def list_requests(self, pending: Pending) -> None:
+    def list_requests(self, pending: PendingRequests) -> None:
         own = [
             f"{count} {op} request{'s' * (count > 1)} from {where.decode(errors='replace')}"
             for (op, where), count in pending.never_waited_for().most_common(_WARNINGS_SHOWN)

@@ -16,7 +16,7 @@ from refcomm.config import NO_TIMEOUT, Settings
 from refcomm.integrations.mpi4py.check import CallCheck
 from refcomm.integrations.mpi4py.departures import Departures
 from refcomm.integrations.mpi4py.interceptor import Interceptor
-from refcomm.integrations.mpi4py.pending import Pending
+from refcomm.integrations.mpi4py.pending import PendingRequests
 from refcomm.integrations.mpi4py.review import Review
 from refcomm.records.folder import record_path
 from refcomm.records.layout import BLOCKED
@@ -51,7 +51,7 @@ class Session(Policy):
         launch.team.close()
         self.tracker = Tracker(record_path(self._folder, self.rank), identity, settings.buffer_size)
         self.interceptor = Interceptor(self.tracker, settings.timeout)
-        self.pending = Pending()
+        self.pending = PendingRequests()
         self.departures = Departures(self.tracker)
         self.check = CallCheck(self._end_job) if settings.check else None
         self._log = Log(self.tracker)

@@ -58,7 +58,7 @@ class _OutOfBand:
         return binding.OK
 
 
-class Context:
+class UccContext:
     """Making and destroying one are collective and blocking. `lock` guards what UCC does not make thread-safe."""
 
     def __init__(self, library: ctypes.CDLL, handle: c_void_p, comm: MPI.Intracomm, ranks: Sequence[int]) -> None:
@@ -84,7 +84,7 @@ class Context:
 class UccTeam:
     """One group's team. It is a request, which ends when the team is ready."""
 
-    def __init__(self, context: Context, comm: MPI.Intracomm) -> None:
+    def __init__(self, context: UccContext, comm: MPI.Intracomm) -> None:
         self.context = context
         self.handle = c_void_p()
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
@@ -116,7 +116,7 @@ class Ucc:
         self._path = path
         self._library: ctypes.CDLL | None = None
         self._handle = c_void_p()
-        self._contexts: list[Context] = []
+        self._contexts: list[UccContext] = []
 
     def new_team(self, comm: MPI.Intracomm, ranks: Sequence[int]) -> Generator[Request, None, UccTeam]:
         """`ranks` are the global ranks of `comm`. If any of them lacks the library, all raise."""
@@ -131,7 +131,7 @@ class Ucc:
         if context is None:
             own = yield from duplicate(comm)
             try:
-                context = Context(library, self._handle, own, ranks)
+                context = UccContext(library, self._handle, own, ranks)
             except UccError as error:
                 problem = f"{error}; run with UCC_LOG_LEVEL=info to see why"
             _raise_together(ranks, (yield from share(comm, problem)))
