@@ -88,7 +88,7 @@ class ContextParams(Structure):
     )
 
 
-class UccTeamParams(Structure):
+class TeamParams(Structure):
     _fields_ = (
         ("mask", c_uint64),
         ("flags", c_uint64),

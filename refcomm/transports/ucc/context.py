@@ -90,7 +90,7 @@ class UccTeam:
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
         self._out_of_band = _OutOfBand(comm)
         mask = binding.TEAM_PARAM_FIELD_EP | binding.TEAM_PARAM_FIELD_EP_RANGE | binding.TEAM_PARAM_FIELD_OOB
-        parameters = binding.UccTeamParams(mask=mask, ep=self.rank, oob=self._out_of_band.struct)
+        parameters = binding.TeamParams(mask=mask, ep=self.rank, oob=self._out_of_band.struct)
         with context.lock:
             status = context.library.ucc_team_create_post(
                 byref(context.handle), 1, byref(parameters), byref(self.handle)
