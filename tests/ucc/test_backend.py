@@ -60,7 +60,7 @@ def test_one_rank_without_the_library_fails_them_all(tmp_path):
         "import os, refcomm\n"
         "if os.environ['OMPI_COMM_WORLD_RANK'] == '1': os.environ['REFCOMM_UCC_LIBRARY'] = 'absent.so'\n"
         "try: refcomm.init_process_group()\n"
-        "except refcomm.DistBackendError as error: print('culprits', error.culprits, error)\n"
+        "except refcomm.DistBackendError as error: print(f'culprits {error.culprits} {error}')\n"
     )
     job = jobs.run(3, ["-c", program], tmp_path)
     assert job.status == 0 and job.output.count("culprits [1]") == 3 and "path of libucc.so" in job.output
