@@ -107,11 +107,11 @@ def run(options: argparse.Namespace) -> int:
 
 def _cases(options: argparse.Namespace, sizes: list[int], dtypes: list[np.dtype[Any]], ranks: int) -> Iterator[Case]:
     if options.ways:
-        # All ranks must take the same turns.
-        has_torch = [None] * ranks
-        refcomm.all_gather_object(has_torch, importlib.util.find_spec("torch") is not None)
+        from refcomm.tools.bench.libraries import all_have_torch
+
+        has_torch = all_have_torch()
         for way, (op, _) in WAYS.items():
-            if (way != "torch_tensor" or all(has_torch)) and (op not in (PING_PONG, HALO_EXCHANGE) or ranks > 1):
+            if (way != "torch_tensor" or has_torch) and (op not in (PING_PONG, HALO_EXCHANGE) or ranks > 1):
                 yield from (Case.of_way(way, size, ranks, options.root) for size in sizes)
         return
     for names in options.collectives or [["all_reduce"]]:

@@ -152,8 +152,7 @@ class Lifecycle:
         )
         if error and uncaught and not hasattr(sys, "ps1") and self._runtimes and not self._has_raised():
             self._note_exception(self._runtimes[-1], error, shown=True)
-        endings = [runtime.tracker.state.get("ending", {}).get("how") for runtime in self._runtimes[-1:]]
-        if endings in ([], ["finished"], ["raised"]):
+        if not self._runtimes or self._runtimes[-1].tracker.has_ended:
             self._finish_process()
             return
         flush_output()

@@ -134,7 +134,7 @@ class Runtime(Context):
     def go_on_alone(self) -> None:
         if self.watchdog.closed.is_set():
             return
-        for group in () if self.has_ended else self.groups.copy():
+        for group in () if self.tracker.has_ended else self.groups.copy():
             self._drain(group)
         self.log.go_on_alone()
         self.watchdog.go_on_alone()
@@ -143,7 +143,7 @@ class Runtime(Context):
 
     def finish(self, by: str, drain: bool) -> None:
         """This rank will make no more calls. It goes on answering for itself until `close`."""
-        if self.has_ended:
+        if self.tracker.has_ended:
             return
         for group in self.groups.copy() if drain else ():
             self._drain(group)
@@ -152,10 +152,6 @@ class Runtime(Context):
         error = self.unseen_error
         words = f"warning: a call failed, and nobody waited for it: {type(error).__name__}: {error}"
         self.watchdog.leave((getattr(error, "_incident", None) or words, words) if error else None)
-
-    @property
-    def has_ended(self) -> bool:
-        return self.tracker.state.get("ending", {}).get("how") in ("finished", "raised")
 
     def left_too_early(self) -> bool:
         """Whether another rank's call has failed because this one had finished."""

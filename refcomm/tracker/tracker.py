@@ -163,6 +163,11 @@ class Tracker(Ring, Sites):
                     self.writer.note("state", body)
                     break
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether the program has finished or raised."""
+        return self.state.get("ending", {}).get("how") in ("finished", "raised")
+
     def beat(self, now: int) -> None:
         self._words[layout.HEARTBEAT_WORD] = now
 

@@ -110,7 +110,7 @@ class Session(Policy):
             faulthandler.cancel_dump_traceback_later()
 
     def finish(self, by: str, drain: bool) -> None:
-        if self.tracker.state.get("ending", {}).get("how") not in ("finished", "raised"):
+        if not self.tracker.has_ended:
             self._log.status()
             self.tracker.note(ending={"how": "finished", "by": by} | self.departures.exit)
             self.watchdog.leave()

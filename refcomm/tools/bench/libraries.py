@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import inspect
 import os
 from collections.abc import Callable
@@ -41,6 +42,11 @@ def with_gloo(case: Case, send: Array | None, recv: Array | None, is_async: bool
     if lacking or coalesced or not known or case.reduce_op is ReduceOp.AVG or case.op is ops.ALL_TO_ALL:
         return None
     return with_torch_api(torch.distributed, torch.from_numpy, case, send, recv, is_async)
+
+
+def all_have_torch() -> bool:
+    """All ranks must take the same turns."""
+    return bool(MPI.COMM_WORLD.allreduce(importlib.util.find_spec("torch") is not None, MPI.LAND))
 
 
 def start_gloo(one_host: bool) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
+import importlib
 import platform
 import statistics
 import time
@@ -39,8 +39,7 @@ class Method:
 def job(rivals: Sequence[str]) -> Iterator[Json]:
     """Start the rivals beside refcomm, and give what the figures depend on. It ends them all."""
     runtime = world.current.require()
-    # All ranks must take the same turns.
-    has_torch = MPI.COMM_WORLD.allreduce(importlib.util.find_spec("torch") is not None, MPI.LAND)
+    has_torch = libraries.all_have_torch()
     rivals = [name for name in rivals if name != "gloo" or has_torch]
     if "gloo" in rivals:
         libraries.start_gloo(len(set(runtime.hosts)) == 1)
