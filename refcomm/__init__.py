@@ -50,15 +50,18 @@ from refcomm.api.objects import (
     send_object_list,
 )
 from refcomm.api.point_to_point import P2POp, batch_isend_irecv, irecv, isend, recv, send
+from refcomm.api.replicas import assert_replicated
 from refcomm.commtensor.tensor import CommTensor
 from refcomm.core.work import Work
 from refcomm.errors import (
+    BufferMisuseError,
     CollectiveMismatchError,
     DeadlockError,
     DistBackendError,
     DistError,
     DistTimeoutError,
     MonitoredBarrierError,
+    NonFiniteError,
     PeerExitedError,
 )
 from refcomm.ops import ReduceOp
@@ -67,6 +70,7 @@ from refcomm.tracing.trace import trace
 from refcomm.tracker.log import register_logger
 
 __all__ = [
+    "BufferMisuseError",
     "CollectiveMismatchError",
     "CommTensor",
     "DeadlockError",
@@ -75,6 +79,7 @@ __all__ = [
     "DistTimeoutError",
     "GroupMember",
     "MonitoredBarrierError",
+    "NonFiniteError",
     "P2POp",
     "PeerExitedError",
     "ProcessGroup",
@@ -90,6 +95,7 @@ __all__ = [
     "all_reduce_coalesced",
     "all_to_all",
     "all_to_all_single",
+    "assert_replicated",
     "barrier",
     "batch_isend_irecv",
     "broadcast",

@@ -23,6 +23,7 @@ NO_TIMEOUT = 3.2e8
 _SUPERVISOR = "OMPI_REFCOMM_SUPERVISOR"
 _BACKENDS = ("mpi", "ucc")
 _DEVICES = ("cpu", "cuda")
+_CHECKS = frozenset(("lines", "buffers", "finite", "replicas"))
 _SWITCH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 
@@ -32,6 +33,9 @@ class Settings:
     timeout: float = 1800.0
     warn_after: float = 60.0
     check: bool = True
+    # The checks that REFCOMM_VERIFY names, and whether suspicions are looked for.
+    verify: frozenset[str] = frozenset()
+    suspects: bool = True
     directory: Path = Path("refcomm-runs")
     keep_records: bool = False
     buffer_size: int = 2000
@@ -78,12 +82,15 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         raise refuse("REFCOMM_GPU_TRANSFER", "auto, direct or staged")
     backend = (given.get("REFCOMM_BACKEND") or Settings.backend).lower()
     backends_by_device(backend, "REFCOMM_BACKEND")
+    verify, suspects = parse_checks(given.get("REFCOMM_VERIFY", ""))
     directory, keep_records, control = supervision(environ)
     return Settings(
         backend=backend,
         timeout=duration("REFCOMM_TIMEOUT", Settings.timeout),
         warn_after=duration("REFCOMM_WARN_AFTER", Settings.warn_after),
         check=check,
+        verify=verify,
+        suspects=suspects,
         directory=expanded(directory or given.get("REFCOMM_DIR") or Settings.directory, "REFCOMM_DIR"),
         keep_records=keep_records or bool(given.get("REFCOMM_DIR")),
         buffer_size=int(size),
@@ -93,6 +100,17 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         ucc_library=given.get("REFCOMM_UCC_LIBRARY") or None,
         control=Path(control) if control else None,
     )
+
+
+def parse_checks(text: str, name: str = "REFCOMM_VERIFY") -> tuple[frozenset[str], bool]:
+    """The checks in a list such as "lines,finite", and whether suspicions are on."""
+    words = set(text.lower().replace(",", " ").split())
+    if words == {"none"}:
+        return frozenset(), False
+    if not words <= _CHECKS | {"all"}:
+        expected = "some of lines, buffers, finite and replicas, with commas between them, or all, or none alone"
+        raise ValueError(f"{name}: expected {expected}, got {text!r}")
+    return _CHECKS if "all" in words else frozenset(words), True
 
 
 def expanded(folder: str | Path, name: str) -> Path:
@@ -113,6 +131,7 @@ def must_agree(settings: Settings) -> dict[str, object]:
     return {
         "REFCOMM_BACKEND": ",".join(map(":".join, backends_by_device(settings.backend).items())),
         "REFCOMM_CHECK": int(settings.check),
+        "REFCOMM_VERIFY": ",".join(sorted(settings.verify)) or ("unset" if settings.suspects else "none"),
         "REFCOMM_TOPOLOGY": settings.topology,
         "REFCOMM_SEGMENT_SIZE": settings.segment_size or "unset",
     }

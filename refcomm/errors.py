@@ -39,6 +39,14 @@ class CollectiveMismatchError(DistError):
         self.field = field
 
 
+class BufferMisuseError(DistError):
+    """An array was changed, or given to another call, while a call was using it."""
+
+
+class NonFiniteError(DistError):
+    """A rank has given a call a NaN or an infinity, or a reduction of finite values has overflowed."""
+
+
 class PeerExitedError(DistError):
     """A rank that this one waits for has finished or raised."""
 

@@ -79,6 +79,7 @@ ALL_TO_ALL_SINGLE = Op("all_to_all_single", "all_to_all", "input", "output")
 BARRIER = Op("barrier", "barrier")
 MONITORED_BARRIER = Op("monitored_barrier", "barrier", always_checked=True)
 NEW_GROUP = Op("new_group", "barrier", always_checked=True)
+ASSERT_REPLICATED = Op("assert_replicated", "all_gather", always_checked=True)
 
 BROADCAST_OBJECT_LIST = Op("broadcast_object_list", "broadcast")
 ALL_GATHER_OBJECT = Op("all_gather_object", "all_gather")

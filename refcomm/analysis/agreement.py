@@ -11,7 +11,7 @@ import marshal
 import math
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from refcomm.analysis import transfers, wording
@@ -22,7 +22,7 @@ from refcomm.records.model import Json
 from refcomm.records.spec import Shapes, Spec
 
 MODULUS = 1 << 61
-_FIELDS = ("op", "label", "dtype", "root", "reduce_op", "splits", "shape", "ranks", "group_backend")
+_FIELDS = ("op", "label", "dtype", "root", "reduce_op", "splits", "shape", "ranks", "group_backend", "line")
 _FINGERPRINTED = (*_FIELDS, "backend", "by_ucc_pointer", "rides")
 _PAIRS_SHOWN = 3
 
@@ -74,6 +74,9 @@ def compare(sides: Mapping[int, Side], members: Sequence[int], group: str, about
             culprits, lines = _compare_typed(specs, sides, field, members)
         elif field == "splits" and any(spec.sends is not None for spec in specs.values()):
             culprits, lines = _compare_pairs(specs, sides, members)
+        elif field == "line":
+            placed = {rank: spec for rank, spec in specs.items() if spec.line}
+            culprits, lines = _compare_values(placed, sides, operator.attrgetter(field), field, members)
         elif field == ("shape" if uneven else "splits") or (field == "shape" and same_arrays):
             continue
         else:
@@ -132,23 +135,33 @@ def _compare_values(
     camps = defaultdict(list)
     for rank, spec in specs.items():
         camps[repr(value_of(spec))].append(rank)
-    if len(camps) == 1:
+    if len(camps) < 2:
         return [], []
     ordered = sorted(camps.values(), key=len)
-    # The largest camp is right only if the ranks whose view is not known could not change that.
-    decided = len(ordered[-1]) > len(ordered[-2]) + len(members) - len(specs)
-    culprits = sorted(rank for camp in ordered[:-1] for rank in camp) if decided else []
+    culprits = outvoted(ordered, len(members))
     texts = {}
     for camp in (ordered[0], ordered[-1], *ordered[1:-1]):
         for rank in camp:
             spec = specs[rank]
             detail = {"splits": " with element counts {}", "group_backend": " with backend {}"}.get(field, "")
             detail = wording.clip(detail.format(value_of(spec)))
-            texts[rank] = f"{wording.spec_text(spec)}{detail} at {place(sides[rank].site)}"
+            texts[rank] = f"{wording.spec_text(spec)}{detail} at {place(sides[rank].site)}{_callers(spec, field)}"
     lines = wording.folded_lines(texts)
     if field == "shape" and len(specs[ordered[0][0]].shape or ()) > 1:
         lines.append(_first_odd_array(*(specs[ordered[camp][0]].shape or () for camp in (0, -1))))
     return culprits, lines
+
+
+def outvoted(camps: Iterable[list[int]], size: int) -> list[int]:
+    """The ranks outside the largest camp, if those whose view is not known could not make another the largest."""
+    *rest, largest = sorted(camps, key=len)
+    is_decided = len(largest) > len(rest[-1]) + size - len(largest) - sum(map(len, rest))
+    return sorted(rank for camp in rest for rank in camp) if is_decided else []
+
+
+def _callers(spec: Spec, field: str) -> str:
+    callers = (spec.line or "").split(" < ")[1:] if field == "line" else ()
+    return wording.clip("".join(f", from {line}" for line in callers), 400)
 
 
 def _first_odd_array(one: Shapes, other: Shapes) -> str:

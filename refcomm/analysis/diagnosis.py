@@ -8,6 +8,7 @@ from refcomm.analysis.aftermath import rewind
 from refcomm.analysis.dump_verdicts import temper
 from refcomm.analysis.finding import KINDS, Finding
 from refcomm.analysis.graph import WaitGraph
+from refcomm.analysis.lines import find_swaps
 from refcomm.analysis.stalls import STALL_AGE, explain
 from refcomm.analysis.waits import Wait, known, victim_of
 from refcomm.ranks import name_ranks
@@ -67,6 +68,16 @@ def diagnose(run: Run) -> list[Finding]:
     if run.gaps:
         findings = temper(run, run.gaps, findings)
     return findings or history.find_unreceived(run) or _undecided(run)
+
+
+def suspicions(run: Run) -> list[Finding]:
+    """What is probably a bug, and not surely: those that the job has printed, and any more that its lines show."""
+    records = run.records.values()
+    stored = [Finding.from_stored_json(one) for record in records for one in record.state.get("warnings", ())]
+    unique: dict[str, Finding] = {}
+    for finding in stored + (find_swaps(run) if all(one.identity.get("suspects", True) for one in records) else []):
+        unique.setdefault(finding.topic, finding)
+    return list(unique.values())
 
 
 def snapshot_text(run: Run) -> str:

@@ -8,7 +8,12 @@ from refcomm.ranks import fold, unfold
 from refcomm.records.model import Json
 
 # Root causes first.
-KINDS = ("mismatch", "exited", "unresponsive", "unmatched_p2p", "deadlock", "missing", "transport", "unknown")
+KINDS = (
+    *("mismatch", "misuse", "nonfinite"),
+    *("exited", "unresponsive", "unmatched_p2p", "deadlock", "missing", "transport", "unknown"),
+)
+# The kinds that are found in a call itself and not in a wait, each with its error.
+ERRORS = {"mismatch": "CollectiveMismatchError", "misuse": "BufferMisuseError", "nonfinite": "NonFiniteError"}
 
 
 @dataclass
@@ -21,7 +26,7 @@ class Finding:
     collective_seq_id: int | None = None
     op: str | None = None
     where: dict[str, str] = field(default_factory=dict)
-    # For a mismatch, the first difference.
+    # For a mismatch, the first difference. For a misuse, what is wrong.
     differs: str | None = None
     # Which of "mismatch", "exited" and "deadlock" makes the wait hopeless, if that is certain.
     proof: str | None = None
@@ -31,8 +36,14 @@ class Finding:
     @property
     def incident(self) -> str:
         """The same text wherever the same fault is found."""
-        at = f" {self.group} #{self.collective_seq_id}" if self.kind == "mismatch" else ""
-        return f"{'mismatch' if at else 'stall'} {fold(self.culprits)}{at}"
+        if self.kind in ERRORS:
+            return f"{self.kind} {fold(self.culprits)} {self.group} #{self.collective_seq_id}"
+        return f"stall {fold(self.culprits)}"
+
+    @property
+    def topic(self) -> str:
+        """The same text for one mistake in the program, whichever ranks make it and however often."""
+        return f"{self.kind} {self.differs} {' '.join(sorted(set(self.where.values())))}"
 
     def to_public_json(self) -> Json:
         keys = ("kind", "culprits", "waiting", "group", "collective_seq_id", "op", "where", "message")

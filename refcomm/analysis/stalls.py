@@ -11,6 +11,7 @@ from refcomm.analysis import locks, wording
 from refcomm.analysis.activity import detail_lines, rank_place, rank_state
 from refcomm.analysis.finding import KINDS, Finding
 from refcomm.analysis.graph import Node, WaitGraph, reach
+from refcomm.analysis.lines import parting_in
 from refcomm.analysis.near_misses import near_misses
 from refcomm.analysis.waits import Wait, has_entered, is_intercepted, known, victim_of
 from refcomm.ranks import name_ranks
@@ -129,7 +130,8 @@ def _finding(
     lines = lines + wording.folded_lines(texts) + wording.folded_lines(callers)
     stuck = [rank for rank in culprits if rank in graph.blocked]
     absent = [rank for rank in culprits if rank not in graph.blocked]
-    message = "\n".join(lines + detail_lines(graph.run, absent, [*stuck, *sorted(victims)]))
+    message = "\n".join(lines) + parting_in(graph.run, wait.group)
+    message = "\n".join([message, *detail_lines(graph.run, absent, [*stuck, *sorted(victims)])])
     return Finding(kind, culprits, message, sorted(victims), call.group, seq, call.op, where)
 
 

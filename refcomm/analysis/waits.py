@@ -9,6 +9,7 @@ from itertools import islice
 
 from refcomm.analysis import agreement, locks, transfers, wording
 from refcomm.analysis.finding import Finding
+from refcomm.analysis.lines import parting_in
 from refcomm.ranks import name_ranks, unfold
 from refcomm.records import layout
 from refcomm.records.frames import NO_CALLERS_FILE, file_and_line, place
@@ -141,7 +142,9 @@ def compare_collective(run: Run, group: GroupRecord, seq: int) -> Finding | None
         # That call cannot have ended without the others, so they made it through MPI that is not on record.
         return None
     about = wording.group_text(group.name, group.desc, len(group.ranks))
-    return agreement.compare(sides, group.ranks, group.name, about, seq)
+    if finding := agreement.compare(sides, group.ranks, group.name, about, seq):
+        finding.message += parting_in(run, group)
+    return finding
 
 
 def compare_message(receiver: Record, send: RecordedCall, receive: RecordedCall) -> Finding | None:

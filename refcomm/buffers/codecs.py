@@ -78,7 +78,7 @@ def codec_for(dtype: DType, op: ReduceOp, group_size: int) -> Codec:
     name = "SUM" if op is ReduceOp.AVG else op.name
     divisor = group_size if op is ReduceOp.AVG else 1
     if dtype is BFLOAT16:
-        return Codec(np.dtype(np.float32), name, _from_bfloat16, _to_bfloat16, divisor)
+        return Codec(np.dtype(np.float32), name, from_bfloat16, _to_bfloat16, divisor)
     if storage.itemsize < 4 and name in ("SUM", "PRODUCT"):
         wide = np.dtype(np.float32 if kind == "f" else np.int32)
         return Codec(wide, name, lambda v: v.astype(wide), lambda v: v.astype(storage), divisor)
@@ -89,7 +89,7 @@ def _as_bool(values: Array) -> Array:
     return values.view(np.bool_)
 
 
-def _from_bfloat16(bits: Array) -> Array:
+def from_bfloat16(bits: Array) -> Array:
     wide = bits.astype(np.uint32)
     wide <<= 16
     return wide.view(np.float32)

@@ -137,6 +137,13 @@ class Gpu:
         self.fence().wait()
         return array
 
+    def fetch(self, pointer: int, size: int) -> Array:
+        """Some bytes as a host array, once refcomm's stream has come to them."""
+        host = np.empty(size, np.uint8)
+        self._copy(host.ctypes.data, pointer, size, self._cupy.cuda.runtime.memcpyDeviceToHost)
+        self.fence().wait()
+        return host
+
     def pointer(self, array: Any) -> int:
         return int(array.data.ptr)
 

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from refcomm.buffers import cuda, dtypes, foreign
-from refcomm.buffers.blocks import Blocks, View
+from refcomm.buffers.blocks import Blocks, Elements, Space, View, to_read
 from refcomm.buffers.cuda import Fence, Gpu
-from refcomm.buffers.dtypes import DType
+from refcomm.buffers.dtypes import Array, DType
 from refcomm.buffers.foreign import Memory
 
 R = TypeVar("R")
@@ -106,6 +106,21 @@ def on_device(gpu: Gpu, steps: Iterator[R], owners: Iterable[object]) -> Iterato
             break
         yield request
     yield from _results(gpu)
+
+
+def fetch(elements: Elements, space: Space, owners: Iterable[object] = ()) -> Array:
+    """Any elements as a flat host array. On a GPU, this first waits for the program's work on their `owners`."""
+    if not isinstance(space, Gpu):
+        return to_read(elements)
+    wait_for(owners)
+    with space.current():
+        flat = to_read(elements)
+        return space.fetch(space.pointer(flat), flat.nbytes).view(flat.dtype)
+
+
+def wait_for(owners: Iterable[object]) -> None:
+    for fence in _producers(owners):
+        fence.wait()
 
 
 def _producers(owners: Iterable[object]) -> list[Fence]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# Deciding whether two strided views meet is NP-complete. Past this effort, they are taken to.
+# Deciding whether two strided views meet is NP-complete.
 _OVERLAP_EFFORT = 10_000
 
 
@@ -25,7 +25,10 @@ class Footprint(NamedTuple):
     strides: tuple[int, ...] | None
     itemsize: int
 
-    def meets(self, other: Footprint) -> bool:
+    def surely_meets(self, other: Footprint) -> bool:
+        return self.meets(other, if_unsure=False)
+
+    def meets(self, other: Footprint, if_unsure: bool = True) -> bool:
         if self.low >= other.high or other.low >= self.high:
             return False
         if self.strides is None and other.strides is None:
@@ -34,7 +37,7 @@ class Footprint(NamedTuple):
         try:
             return bool(np.shares_memory(_Phantom(self).array, _Phantom(other).array, _OVERLAP_EFFORT))  # type: ignore[arg-type]
         except RuntimeError:
-            return True
+            return if_unsure
 
 
 class _Phantom:

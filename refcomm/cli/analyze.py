@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from refcomm.analysis.diagnosis import diagnose
+from refcomm.analysis.diagnosis import diagnose, suspicions
 from refcomm.analysis.finding import Finding
 from refcomm.analysis.sources import count_calls, headline, open_run
 from refcomm.analysis.wording import clip, printable
@@ -38,14 +38,16 @@ def run(options: argparse.Namespace) -> int:
     except UnreadableRun as error:
         print(printable(f"refcomm analyze: {error}"), file=sys.stderr)
         return 2
-    findings = diagnose(records)
+    findings, warnings = diagnose(records), suspicions(records)
     stragglers, summary = ([], []) if findings else _stragglers(records)
     if options.json:
-        document = {"version": 1, "world_size": records.world_size, "calls": count_calls(records)}
-        listed = [finding.to_public_json() for finding in findings]
-        print(json.dumps(document | {"findings": listed, "notes": records.notes, "stragglers": stragglers}))
+        document: Json = {"version": 1, "world_size": records.world_size, "calls": count_calls(records)}
+        for key, listed in (("findings", findings), ("warnings", warnings)):
+            document[key] = [finding.to_public_json() for finding in listed]
+        print(json.dumps(document | {"notes": records.notes, "stragglers": stragglers}))
     else:
-        print(printable(_text(folder, records, findings, summary)))
+        suspected = [f"warning: {warning.message}" for warning in warnings[:_NOTES_SHOWN]]
+        print(printable(_text(folder, records, findings, suspected + summary)))
     return 1 if findings else 0
 
 

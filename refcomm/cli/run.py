@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 
 from refcomm.cli._arguments import duration
-from refcomm.config import PACKAGE_FOLDER
+from refcomm.config import PACKAGE_FOLDER, parse_checks
 from refcomm.integrations import boot
 from refcomm.monitor.connection import STACK_SIGNAL
 from refcomm.runtime.interception import run_settings
@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--timeout", type=duration, metavar="SECONDS", help="end the job when a call has waited this long"
     )
     parser.add_argument("--check", action="store_true", help="compare each blocking collective before it runs")
+    parser.add_argument("--verify", metavar="CHECKS", help="some of lines,buffers,finite,replicas; or all, or none")
     parser.add_argument("--strict-send", action="store_true", help="make standard sends wait for their receive")
     parser.add_argument("--no-native", action="store_true", help="leave compiled libraries' MPI calls alone")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
@@ -40,6 +41,9 @@ def run(options: argparse.Namespace) -> int:
     if options.timeout:
         overrides["REFCOMM_TIMEOUT"] = str(options.timeout)
     try:
+        if options.verify is not None:
+            parse_checks(options.verify, "--verify")
+            overrides["REFCOMM_VERIFY"] = options.verify
         settings = run_settings(overrides)
         command = [sys.executable, *_interpreter_options(sys.orig_argv[1:]), *_target(options)]
     except ValueError as error:

@@ -98,6 +98,8 @@ class Call(CallRecord):
     callbacks: tuple[Callable[[], object], ...] = ()
     # Whoever holds its future may be waiting where refcomm cannot see.
     has_future = False
+    # Whether the program has asked for its end. Only the `buffers` check needs to know.
+    is_asked_about = False
     _may_block = False
     _steps_taken = 0
     _waiters = 0
@@ -308,6 +310,7 @@ class Call(CallRecord):
 
     def poll(self) -> bool:
         """Whether the call has ended. Never blocks."""
+        self.is_asked_about = True
         if not self.is_done:
             self.context.ensure_usable_here()
             if not self.context.watchdog.threaded:

@@ -6,19 +6,21 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from refcomm.analysis import agreement
+from refcomm.analysis.lines import parting
 from refcomm.buffers.device import on_device
 from refcomm.buffers.views import owners_in
 from refcomm.core.call import CALLER, Abandoned, Call, Queue
 from refcomm.core.context import Context
 from refcomm.core.plan import Plan, Planner, labelled
 from refcomm.core.point_to_point import PointToPoint
-from refcomm.records.layout import UNWATCHED
+from refcomm.records.layout import COLLECTIVE, UNWATCHED
+from refcomm.records.lines import unpack
 from refcomm.records.spec import Spec
 from refcomm.tracker.counters import GroupCounters
 from refcomm.tracker.entries import Signature
 from refcomm.tracker.exceptions import brief, handled_by
-from refcomm.tracker.failure import mismatch_error
 from refcomm.transports.base import Request, Steps
+from refcomm.verify.calls import Subject
 
 if TYPE_CHECKING:
     from refcomm.transports.team import Team
@@ -119,9 +121,16 @@ class Group:
         shown = yield from self.team.share([fields, call.site.frame, brief(handled_by(call.site.thread))])
         sides = {rank: agreement.Side(Spec(**own), *at) for rank, (own, *at) in zip(self.ranks, shown, strict=True)}
         if finding := agreement.compare(sides, self.ranks, counters.name, counters.about, call.seq):
-            tracker.keep_verdicts([finding.to_stored_json()])
-            raise mismatch_error(finding, tracker.folder_name)
+            pages = yield from self.team.share(counters.lines.pages(call.seq))
+            finding.message += parting(dict(zip(self.ranks, map(unpack, pages), strict=True)))
+            raise tracker.error_for(finding)
         tracker.amend(call, Signature(fields | {"backend": "mpi"}, self.rank))
+
+    def running_call(self) -> Subject:
+        """The collective whose turn it is."""
+        own = (self.counters, COLLECTIVE, self._queue.turn)
+        calls = (call for call in self._tracker.open_entries() if (call.counters, call.kind, call.seq) == own)
+        return Subject.of(self._tracker.rank, next(calls))
 
     def pending(self) -> list[Call]:
         """The collectives in their order, then the messages."""

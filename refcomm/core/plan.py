@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -53,6 +53,15 @@ class Plan:
         self.slots: list[Array] | None = None
         self._remake: tuple[Planner, Key] | None = None
 
+    @property
+    def is_on_arrays(self) -> bool:
+        return self._remake is not None
+
+    def signed(self, signature: Signature) -> Plan:
+        plan = Plan(signature, self.start, self.checked, self.may_block)
+        plan.mode, plan.gpu, plan.slots, plan._remake = self.mode, self.gpu, self.slots, self._remake
+        return plan
+
     def on_mpi(self) -> Plan:
         """For when fingerprints differ harmlessly, as when ranks have chosen different transports."""
         return self if self._remake is None else self._remake[0].on_arrays(self._remake[1], on_mpi=True)
@@ -69,6 +78,8 @@ class Planner:
         self._place = shapes.Place(rank, len(ranks), settings.check)
         # Some libraries spin in a blocking call, which on such a host starves the very ranks that they wait for.
         self._oversubscribed = oversubscribed
+        # Wraps a `start` in the checks of REFCOMM_VERIFY. It is given a spec's fields, and the two sides' shapes.
+        self.verified: Callable[[Start, Space, Json, shapes.Shapes, shapes.Shapes], Start] | None = None
         # Sizes change in real programs, so what does not depend on them is worked out once.
         self._kinds: dict[object, tuple[Signature, Route, Codec | None]] = {}
 
@@ -111,6 +122,8 @@ class Planner:
             sizes = (size, size) if size else reductions.segment_bytes(route, self._one_host, is_copied)
             start = reductions.bind_reduction(route, task, codec, sizes)
 
+        if self.verified:
+            start = self.verified(start, space, base.fields, inputs, outputs)
         fields["inputs"], fields["outputs"] = (
             (inputs, outputs) if not op.listed else shapes.stacked(op, inputs, outputs)
         )

@@ -25,7 +25,6 @@ from refcomm.records.frames import without_library
 from refcomm.records.layout import ANY_SOURCE, BLOCKED, RECEIVED_WORD, RECV, SEND, SENT_WORD, UNWATCHED
 from refcomm.tracker.counters import GroupCounters
 from refcomm.tracker.entries import Signature
-from refcomm.tracker.failure import mismatch_error
 from refcomm.transports.base import Request, Start, Steps
 
 if TYPE_CHECKING:
@@ -178,8 +177,7 @@ class PointToPoint:
         )
         where = {str(call.source): without_library(sent_at), str(rank): without_library(here)}
         finding = Finding("mismatch", [call.source], message, [rank], self._counters.name, None, spec.op, where, field)
-        self._tracker.keep_verdicts([finding.to_stored_json()])
-        raise mismatch_error(finding, self._tracker.folder_name)
+        raise self._tracker.error_for(finding)
 
 
 def _then(start: Start, data: Any, header: Request) -> Steps:

@@ -39,6 +39,7 @@ class Work:
             )
             _short_waits[error] = call
             raise error
+        call.is_asked_about = True
         if call.error is not None:
             call.raise_error()
         return True

@@ -14,6 +14,7 @@ from refcomm.monitor.host import Process
 from refcomm.monitor.observation import Subject
 from refcomm.records import layout, processes
 from refcomm.records.folder import record_path
+from refcomm.records.lines import pack, pages_in
 from refcomm.records.model import SILENT, Json, Record, RecordedCall
 from refcomm.records.reader import UnreadableRecord, read_descriptor, read_file, telling_rows
 from refcomm.records.writer import set_writable
@@ -170,6 +171,7 @@ def _for_a_snapshot(record: Record, collectives: Iterable[Sequence[Any]]) -> Rec
     assert record.decode is not None
     calls = [*(record.decode(record.entries[row]) for row in telling_rows(record.entries, wanted)), *record.calls]
     record.calls = sorted({call.id: call for call in calls}.values(), key=lambda call: call.id)
+    record.lines = {name: [pack(*page) for page in pages_in(record, name)] for name in {call.group for call in calls}}
     record.entries, record.decode = record.entries[:0].copy(), None
     # A file does not say which threads are alive now, so it never proves a cycle.
     record.state["threads"] = math.inf

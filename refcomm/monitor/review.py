@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from refcomm.analysis import history
-from refcomm.analysis.diagnosis import diagnose
+from refcomm.analysis.diagnosis import diagnose, suspicions
 from refcomm.analysis.finding import Finding
 from refcomm.monitor.channel import HostChannel
 from refcomm.monitor.ranks import Rank
@@ -29,6 +29,10 @@ class Review:
         # The groups to compare are those whose names begin so.
         self._prefix = ""
         self.due = math.inf
+
+    @property
+    def has_begun(self) -> bool:
+        return self.due < math.inf
 
     def begin(self, prefix: str, now: float) -> None:
         self._prefix, self.due = prefix, min(self.due, now + _SHORTEST_PERIOD)
@@ -61,6 +65,7 @@ class Review:
             except UnreadableRun:
                 self._folder = None
         finding = next((finding for finding in diagnose(run) if finding.kind != "unknown"), None)
+        keeps_records |= bool(suspicions(run))
         if finding is None and self._folder and _has_ended_well(run) and not keeps_records:
             remove_records(self._folder, run.records)
         return finding

@@ -20,10 +20,11 @@ from refcomm.monitor.last_line import summary
 from refcomm.monitor.ranks import FRESH, Rank
 from refcomm.monitor.review import Review
 from refcomm.monitor.snapshot import Inquiry
+from refcomm.monitor.suspicions import Suspicions
 from refcomm.ranks import unfold
 from refcomm.records import processes
 from refcomm.records.model import Json
-from refcomm.tracker.failure import report
+from refcomm.tracker.failure import verdict_text
 
 _BUSY_STEP, _ALERT_STEP = 0.01, 0.05
 # After it has told the ranks to end the job: time for one to abort it with its status, and for all to flush.
@@ -54,6 +55,7 @@ class RunWatch:
         self._election = Election(self._channel)
         self._coordinator = Coordinator(self._channel, self.terms, self._epoch, self.log, guard)
         self.review = Review(self.ranks, self._channel, self.terms.folder)
+        self._suspicions = Suspicions(self.ranks, self._channel, self.terms.folder)
         self._is_concluded = False
         # One line on what went wrong, for the very end of the log.
         self.summary = ""
@@ -98,6 +100,10 @@ class RunWatch:
             self._coordinator.tell(unfold(message["ranks"]), {"kind": "fail", "failure": message["failure"]})
         elif kind == "say":
             self.log.say_once(message["key"], message["text"])
+        elif kind == "suspect":
+            self._suspicions.say(Finding.from_stored_json(message["finding"]))
+        elif kind == "end" and not self.is_ended:
+            self._end_for(Finding.from_stored_json(message["finding"]), "its results would be wrong", message["rank"])
         elif kind == "compare":
             self.review.begin(message["prefix"], now)
         elif kind == "leave":
@@ -106,7 +112,9 @@ class RunWatch:
                 other.is_there and not other.is_leaving for other in self.ranks.values()
             ):
                 with self._guard:
-                    finding = self._conclude(now)
+                    self._suspicions.look()
+                with self._guard:
+                    finding = self._conclude(now) if self.review.has_begun else None
             is_a_mismatch = finding is not None and finding.kind == "mismatch"
             process.tell({"kind": "review", "run": self._run_id, "mismatch": is_a_mismatch})
         elif kind == "close":
@@ -131,12 +139,19 @@ class RunWatch:
                 self._coordinator.tick(now)
                 if now >= self.review.due and not self._is_concluded:
                     self._compare(now)
+            with self._guard:
+                self._suspicions.tick(now)
 
     def _compare(self, now: float) -> None:
         able = [number for number, rank in self.ranks.items() if rank.is_there and not rank.is_leaving]
         if able and (finding := self.review.compare(now)):
+            self._end_for(finding, "its results may be wrong", able[0])
+
+    def _end_for(self, finding: Finding, reason: str, by: int) -> None:
+        # Several ranks may find their own fault at the same moment, and one verdict will do.
+        if "end" not in self.log.said:
             self._say(finding)
-            self._coordinator.end_job("its results may be wrong", able[0], [finding.to_stored_json()])
+            self._coordinator.end_job(reason, by, [finding.to_stored_json()])
 
     def _conclude(self, now: float) -> Finding | None:
         self._is_concluded, is_own = True, self.terms.leaves_alone
@@ -151,8 +166,7 @@ class RunWatch:
         return finding
 
     def _say(self, finding: Finding) -> None:
-        lead = "CollectiveMismatchError: " * (finding.kind == "mismatch")
-        self.log.say_once(finding.incident, lead + report([finding], self.terms.folder_name))
+        self.log.say_once(finding.incident, verdict_text(finding, self.terms.folder_name))
 
     def check_pulses(self, now: float, elapsed: float) -> list[Process]:
         """A rank that is mute cannot ask for help, so ask for it. Returns the processes that turn out to be gone."""

@@ -71,6 +71,10 @@ class Inquiry:
         records |= {number: read for number, rank in mute.items() if (read := rank.read(self._question["wanted"]))}
         if self._question["purpose"] != FOR_A_LOOK:
             self._observe(records, set(answered))
+        else:
+            # They are bulky, and only a text needs them.
+            for record in records.values():
+                record.lines = {}
         return {
             "records": [record.to_json() for record in records.values()],
             # A rank that has closed its run has nothing more to say.

@@ -11,7 +11,7 @@ import numpy as np
 
 MAGIC = b"REFCOMM\0"
 # A new key bumps the minor number; a changed or dropped one bumps the major.
-VERSION = (1, 4)
+VERSION = (1, 5)
 SUFFIX = ".rec"
 
 PREAMBLE = struct.Struct("<8sII")
@@ -71,6 +71,7 @@ def plan_sections(capacity: int, world_size: int) -> Sections:
         "counters": (8192 + world_size) * COUNTER_WORDS * 8,
         "entries": capacity * ENTRY.itemsize,
         "monitor": 2 * 32_768,
+        "lines": 2 * 32_768,
         "texts": max(capacity * 512, 262_144),
     }
     sections, offset = {}, HEADER_BYTES

@@ -92,6 +92,8 @@ class Record:
     channels: dict[tuple[str, int], dict[int, tuple[int, int]]] = field(default_factory=dict)
     # The open calls and the last few, oldest first.
     calls: list[RecordedCall] = field(default_factory=list)
+    # For each group, the lines of its collectives, as `lines.pack` gives their pages.
+    lines: dict[str, list[Any]] = field(default_factory=dict)
     presence: str = ALIVE
     # What was unreadable. A record with `partial` set lacks counters or entries, and proves nothing.
     damage: list[str] = field(default_factory=list)
@@ -171,6 +173,7 @@ class Record:
             "missed": self.missed,
             "presence": self.presence,
             "partial": self.partial,
+            "lines": self.lines,
             "groups": [
                 [g.name, g.desc, g.pg_id, fold(g.ranks), g.timeout, g.closed, g.collectives]
                 for g in self.groups.values()

@@ -110,6 +110,7 @@ class Reader:
         self._read_groups(record)
         self._read_counters(record, words[layout.COUNTERS_USED_WORD])
         self._read_entries(record, entries, picked)
+        record.lines = dict(self._note("lines") or {}) if "lines" in self._sections else {}
         self._read_monitors_note(record, words[layout.HEARTBEAT_WORD])
         self._read_tail(record)
         return record

@@ -17,6 +17,8 @@ class Spec:
     op: str = ""
     backend: str | None = None
     label: str | None = None
+    # Under the `lines` check: the user's line, and those of its callers.
+    line: str | None = None
     dtype: str | None = None
     root: int | None = None
     reduce_op: str | None = None
@@ -51,6 +53,8 @@ class Spec:
     to: Transfers | None = None
     sources: str | None = None
     unseen: str | None = None
+    # Not in a record: the order and shape of the two buffers, for the comparison at the job's end.
+    layouts: tuple[Any, Any] = (None, None)
 
     # Calls on a window. "shared" or "exclusive", for one that holds or needs the lock of its peer, or of every rank.
     lock: str | None = None

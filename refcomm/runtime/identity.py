@@ -56,6 +56,7 @@ def identify(rank: int, everyone: list[Json], clocks: list[list[int]], settings:
         "start_time": start_time,
         "backend": settings.backend,
         "check": settings.check,
+        "suspects": settings.suspects,
         "refcomm": __version__,
     }
     return identity, list(map(fold, monitors.values()))

@@ -6,19 +6,22 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import ClassVar
+from typing import ClassVar, NoReturn
 
+from refcomm.analysis.finding import Finding
 from refcomm.config import Settings, read_settings
 from refcomm.records.folder import record_path
 from refcomm.records.model import Json
 from refcomm.runtime.departures import departures
-from refcomm.tracker.log import Log
+from refcomm.tracker.failure import verdict_text
+from refcomm.tracker.log import Log, say
 from refcomm.tracker.tracker import Tracker
 from refcomm.transports.base import Channel
 from refcomm.watchdog.policy import Policy
+from refcomm.watchdog.termination import abort_job, flush_output
 from refcomm.watchdog.watchdog import Watchdog
 
-_REVIEW_PATIENCE = 10.0
+_REVIEW_PATIENCE = _END_PATIENCE = 10.0
 
 
 def run_settings(overrides: dict[str, str]) -> Settings:
@@ -57,6 +60,25 @@ class Interception(Policy):
             self.log.status()
             self.tracker.note(ending={"how": "finished", "by": by} | departures.exit, **self.report())
             self.watchdog.leave()
+
+    def end_job(self, finding: Finding, speaks: bool = True) -> NoReturn:
+        """For a fault in the call that this thread is in. Of the ranks that find the same one, one `speaks`."""
+        flush_output()
+        self.tracker.keep_verdicts([finding.to_stored_json()])
+        if speaks:
+            self.watchdog.ask_for_the_end(finding)
+        self.until(lambda: False, _END_PATIENCE)
+        # The monitor has not answered.
+        self.tracker.note(ending={"how": "aborted"})
+        if speaks:
+            say(verdict_text(finding, self.tracker.folder_name))
+        abort_job(at_once=speaks)
+
+    def report_misuse(self, finding: Finding) -> None:
+        """For one that is probably a bug, and under the `buffers` check an error."""
+        if "buffers" in self.settings.verify:
+            self.end_job(finding)
+        self.watchdog.suspect(finding)
 
     def has_mismatch_on_review(self) -> bool:
         """Have the monitor compare this host's calls a last time. It waits for no other rank."""

@@ -13,6 +13,7 @@ from refcomm.config import Settings, backends_by_device
 from refcomm.core.context import Context
 from refcomm.core.group import Group
 from refcomm.core.progress import keep_for_ever
+from refcomm.core.verified import Loans, VerifiedGroup
 from refcomm.ranks import fold, unfold
 from refcomm.records.folder import record_path
 from refcomm.runtime.departures import departures
@@ -25,6 +26,7 @@ from refcomm.transports.base import Steps
 from refcomm.transports.channel import MpiChannel
 from refcomm.transports.communicators import create_communicator, meet
 from refcomm.transports.team import Team, create_team
+from refcomm.verify.pytorch import follow_scalers
 
 _TAG_PAIRS = 16_383
 
@@ -47,6 +49,9 @@ class Runtime(Context):
         self._parent = launch.parent
         self._ucc = launch.ucc
         self._groups_named = 0
+        self._loans = Loans(self)
+        if "finite" in settings.verify:
+            follow_scalers()
         self._local_groups: Counter[tuple[int, ...]] = Counter()
         counters = tracker.open_group("0", "default_pg", range(len(launch.hosts)), settings.timeout)
         self.world = self._group(counters, launch.team, settings.backend)
@@ -59,7 +64,8 @@ class Runtime(Context):
         self.watchdog.start(launch.monitors)
 
     def _group(self, counters: GroupCounters, team: Team, backend: str) -> Group:
-        return Group(self, counters, team, backend, self._on_one_host(counters.ranks))
+        arguments = (self, counters, team, backend, self._on_one_host(counters.ranks))
+        return VerifiedGroup(*arguments, self._loans) if self.settings.verify else Group(*arguments)
 
     def _on_one_host(self, ranks: Sequence[int]) -> bool:
         return self.settings.topology == "auto" and len({self.hosts[rank] for rank in ranks}) == 1

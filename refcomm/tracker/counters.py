@@ -8,11 +8,12 @@ from refcomm.analysis.wording import group_text
 from refcomm.ranks import fold
 from refcomm.records import layout
 from refcomm.tracker.failure import Failure
+from refcomm.tracker.line_history import LineHistory
 
 
 class GroupCounters:
     __slots__ = (
-        *("about", "channels", "closed", "collectives", "desc", "failure", "messages", "name"),
+        *("about", "channels", "closed", "collectives", "desc", "failure", "lines", "messages", "name"),
         *("operations", "pg_id", "ranks", "row", "timeout"),
     )
 
@@ -24,6 +25,7 @@ class GroupCounters:
         self.timeout = timeout
         self.about = group_text(name, desc, len(ranks))
         self.collectives = self.messages = self.operations = 0
+        self.lines = LineHistory()
         self.closed = False
         self.failure: Failure | None = None
         # Where the record counts the collectives, and the messages of each peer and tag.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 
 from refcomm.analysis import agreement
-from refcomm.records import layout
+from refcomm.records import layout, lines
 from refcomm.records.model import Json
 from refcomm.records.spec import Spec
 from refcomm.tracker.counters import GroupCounters
@@ -17,7 +17,7 @@ _PAIRWISE = frozenset(("sends", "to", "from", "other_buffer"))
 class Signature:
     """All that the record says about a call and that is the same each time that it is made."""
 
-    __slots__ = ("_base", "_own", "balance", "fingerprint", "position", "text")
+    __slots__ = ("_base", "_own", "balance", "fingerprint", "is_exempt", "position", "text")
 
     def __init__(self, fields: Json, group_rank: int = 0, base: Signature | None = None, agreed: object = ()) -> None:
         """`fields` are those of a spec. It is much cheaper to add a few to those of a `base`.
@@ -27,9 +27,11 @@ class Signature:
         self._base, self._own, text = base, fields, layout.encode(fields)
         if base is None:
             self.text, self.fingerprint, self.balance = text, agreement.fingerprint(fields), 0
+            self.is_exempt: bool = lines.is_exempt(fields)
         else:
             self.text, self.balance = b"%b,%b" % (base.text[:-1], text[1:]), base.balance
             self.fingerprint = hash((base.fingerprint, agreed)) % agreement.MODULUS
+            self.is_exempt = base.is_exempt or "label" in fields
         if not _PAIRWISE.isdisjoint(fields):
             self.balance = agreement.balance(self.spec, group_rank)
         # Where the text last went in the record.

@@ -6,7 +6,7 @@ import shlex
 from dataclasses import dataclass, field
 
 from refcomm import errors
-from refcomm.analysis.finding import Finding
+from refcomm.analysis.finding import ERRORS, Finding
 from refcomm.analysis.wording import printable
 from refcomm.ranks import fold, unfold
 from refcomm.records.model import Json
@@ -49,10 +49,15 @@ def report(findings: list[Finding], folder: str | None) -> str:
     return printable("\n".join(lines))
 
 
-def mismatch_error(finding: Finding, folder: str | None) -> errors.CollectiveMismatchError:
-    error = errors.CollectiveMismatchError(report([finding], folder), finding.culprits, finding.differs or "")
-    error._incident = finding.incident
-    return error
+def verdict_text(finding: Finding, folder: str | None) -> str:
+    """As the job's log shows it."""
+    return (f"{ERRORS[finding.kind]}: " if finding.kind in ERRORS else "") + report([finding], folder)
+
+
+def suspicion_text(finding: Finding) -> str:
+    check = "lines" if finding.differs == "line" else "buffers"
+    advice = f"This may be a bug. REFCOMM_VERIFY={check} checks every call, and REFCOMM_VERIFY=none silences this."
+    return f"warning: {finding.message}\n  {advice}"
 
 
 def local_failure(group: str, error: str, finding: Finding, folder: str | None) -> Failure:

@@ -26,6 +26,7 @@ from refcomm.records.layout import (
     WAITED_WORD,
     WILDCARD_BIT,
 )
+from refcomm.records.lines import PAGE
 from refcomm.records.writer import RecordWriter
 from refcomm.tracker.counters import GroupCounters
 from refcomm.tracker.entries import CallRecord, Signature
@@ -67,6 +68,8 @@ class Ring:
             self._renew_texts(signature, site)
         if collective := kind == COLLECTIVE:
             pairing = signature.balance
+            if not counters.collectives % PAGE:
+                counters.lines.turn_page(counters.collectives + 1)
         message = not (collective or batch)
         while True:
             # Atomic to the return.
@@ -83,6 +86,8 @@ class Ring:
                 entry.site = site
                 entry.is_open = True
                 self._open[base] = entry
+                if collective:
+                    counters.lines.recent[entry.seq] = site.lines[signature.is_exempt]
                 _write_entry(
                     words, 8 * base, serial, now, entry.seq, batch or messages, op_id, pairing, signature.fingerprint,
                     signature.position, site.position, peer, tag, counters.pg_id, kind, mode, serial,

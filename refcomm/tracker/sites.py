@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import linecache
 import sys
 import threading
+import zlib
 from collections.abc import Iterable, Iterator
 from sys import _getframe
 from threading import get_ident
@@ -11,7 +13,8 @@ from types import CodeType, FrameType
 
 from refcomm.config import PACKAGE_FOLDER
 from refcomm.records import layout
-from refcomm.records.frames import NO_CALLERS_FILE, Frame, is_surely_users, place, site_of
+from refcomm.records.frames import NO_CALLERS_FILE, Frame, file_and_line, is_surely_users, library_file, place, site_of
+from refcomm.records.lines import lines_of
 
 _MAX_SITES = 8192
 _INNER_FRAMES, _OUTER_FRAMES = 48, 16
@@ -19,6 +22,8 @@ _INNER_FRAMES, _OUTER_FRAMES = 48, 16
 _frameworks: tuple[str, ...] = ()
 # The files of refcomm's that call it as a program does.
 _programs: set[str] = set()
+# The functions that make calls on one rank only to match those of other ranks, from whichever line.
+_shadowing: set[CodeType] = set()
 # A generator that is never started, for a frame that stands for no line.
 NO_CALLER = eval(compile("(_ for _ in ())", NO_CALLERS_FILE, "eval"))
 
@@ -35,7 +40,7 @@ class Via:
 class Site:
     """One line of the user's, as reached by one thread. `position` is where its text last went in the record."""
 
-    __slots__ = ("_about", "_inner", "codes", "frame", "key", "place", "position", "text", "thread")
+    __slots__ = ("_about", "_inner", "codes", "frame", "key", "lines", "place", "position", "text", "thread")
 
     def __init__(self, frames: list[FrameType], key: tuple[int, ...]) -> None:
         thread = threading.current_thread()
@@ -44,9 +49,12 @@ class Site:
         self.codes = [frame.f_code for frame in frames]
         self.thread = get_ident()
         about = {"thread_id": thread.ident, "thread_name": thread.name[:100]}
-        self._about = about | ({"daemon": True} if thread.daemon else {})
+        self._about = about | ({"daemon": True} if thread.daemon else {}) | ({"shadows": True} if _shadows() else {})
         self._inner: dict[Via, Site] = {}
-        self._show(site_of([describe(frame) for frame in frames if _is_a_caller(frame)] or [describe(frames[0])]))
+        frame = site_of([describe(frame) for frame in frames if _is_a_caller(frame)] or [describe(frames[0])])
+        if source := linecache.getline(frame["filename"], frame["line"]).partition("#")[0].strip():
+            self._about["source"] = f"{zlib.crc32(source.encode(errors='replace')):x}"
+        self._show(frame)
 
     def through(self, via: Via) -> Site:
         """The same line, for a call that a compiled library makes."""
@@ -62,6 +70,7 @@ class Site:
     def _show(self, frame: Frame) -> None:
         self.frame, self.place = frame, place(frame).encode(errors="replace")[:120]
         self.text, self.position = layout.encode(frame | self._about), -1
+        self.lines = lines_of(frame | self._about)
 
 
 class Sites:
@@ -114,6 +123,33 @@ def look_through(*paths: str) -> None:
     """From now on, a call made from these files or folders belongs to the line that called them."""
     global _frameworks
     _frameworks += paths
+
+
+def count_as_shadowing(code: CodeType) -> None:
+    _shadowing.add(code)
+
+
+def _shadows() -> bool:
+    return bool(_shadowing) and any(frame.f_code in _shadowing for frame in outwards(_getframe()))
+
+
+def users_lines(site: Site) -> str | None:
+    """The lines of the user's that have led to the current call, innermost first. None if they say nothing.
+
+    A callback is run by whichever thread or call comes to it first, so what lies beyond refcomm's frames is left out.
+    """
+    lines: list[str] = []
+    for frame in outwards(_getframe()):
+        filename = frame.f_code.co_filename
+        if library_file(filename) is None:
+            lines.append(f"{filename.rpartition('/')[2]}:{frame.f_lineno}")
+        elif lines and is_own(filename):
+            break
+    # A thread that C++ has started runs nothing but callbacks.
+    if not site.lines[0] or isinstance(threading.current_thread(), threading._DummyThread):
+        return None
+    own = file_and_line(site.frame)
+    return " < ".join(lines[lines.index(own) :] if own in lines else [own])
 
 
 def count_as_program(filename: str) -> None:

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from refcomm import errors
+from refcomm.analysis.finding import ERRORS, Finding
 from refcomm.config import supervision
 from refcomm.records import layout
 from refcomm.records.folder import name_folder, working_folder
@@ -19,12 +21,13 @@ from refcomm.records.reader import Reader, telling_rows
 from refcomm.records.writer import RecordWriter
 from refcomm.tracker.counters import GroupCounters
 from refcomm.tracker.entries import CallRecord
-from refcomm.tracker.failure import Failure
+from refcomm.tracker.failure import Failure, report
 from refcomm.tracker.ring import BLOCKING, Ring, row_of
 from refcomm.tracker.sites import Sites
 
 _CLOSED_GROUPS_KEPT = 64
 _VERDICTS_KEPT = 4
+_WARNINGS_KEPT = 16
 _UNCERTAIN_KEPT = 256
 _RECENT_CALLS = 4
 _MANY_OPEN_CALLS = 128
@@ -53,7 +56,8 @@ class Tracker(Ring, Sites):
         # Whoever finds that this has grown while it was writing a note may have written an old one, and tries again.
         self._notes = 0
         self._first_collectives: list[CallRecord] = []
-        self._next_census = 0
+        self._next_census = self._lines_noted = 0
+        self._topics: set[str] = set()
         self.beat(monotonic_ns())
 
     @property
@@ -166,6 +170,38 @@ class Tracker(Ring, Sites):
         # The first is the likeliest root cause, and the last what ended the job.
         self.note(verdicts=kept if len(kept) <= _VERDICTS_KEPT else [*kept[: _VERDICTS_KEPT - 1], kept[-1]])
 
+    def error_for(self, finding: Finding) -> errors.DistError:
+        """Put on record what has been found in a call, and make its error."""
+        self.keep_verdicts([finding.to_stored_json()])
+        error: errors.DistError = getattr(errors, ERRORS[finding.kind])(
+            report([finding], self.folder_name), finding.culprits
+        )
+        if isinstance(error, errors.CollectiveMismatchError):
+            error.field = finding.differs or ""
+        error._incident = finding.incident
+        return error
+
+    def keep_warning(self, finding: Finding) -> bool:
+        """False for a suspicion that is on record already, or is one too many."""
+        if finding.topic in self._topics or len(self._topics) >= _WARNINGS_KEPT:
+            return False
+        self._topics.add(finding.topic)
+        self.note(warnings=[*self.state.get("warnings", ()), finding.to_stored_json()])
+        return True
+
+    def note_lines(self) -> None:
+        """Bring the record's pages of lines up to date, for as many groups as there is room for, the oldest first."""
+        if self._lines_noted == (calls := self.calls):
+            return
+        self._lines_noted, room, parts = calls, self.writer.room_for_note("lines") - 2, []
+        for name, counters in self.groups.copy().items():
+            if len(counters.ranks) > 1 and (pages := counters.lines.pages(counters.collectives)):
+                part = layout.encode({name: pages})[1:-1]
+                if len(part) < room:
+                    parts.append(part)
+                    room -= len(part) + 1
+        self.writer.note("lines", b"{%b}" % b",".join(parts))
+
     def note(self, **changes: Any) -> None:
         """Change the rank's state: how it ended, its stack, and so on."""
         if all(self.state.get(key) == value for key, value in changes.items()):
@@ -175,7 +211,7 @@ class Tracker(Ring, Sites):
         written = -1
         while written != self._notes:
             written, state = self._notes, self.state.copy()
-            for bulky in ("", "other_threads", "stack", "verdicts", "broken"):
+            for bulky in ("", "other_threads", "stack", "warnings", "verdicts", "broken"):
                 state.pop(bulky, None)
                 if len(body := layout.encode(state)) <= self.writer.room_for_note("state"):
                     self.writer.note("state", body)

@@ -43,6 +43,7 @@ _VERDICT_PATIENCE = 8.0
 _LAST_WORDS_PATIENCE = 3.5
 _SETTLING, _CATCH_UP_PATIENCE = 0.4, 1.0
 _STUCK_AFTER = 1.5
+_REVIEW_PATIENCE = 2.0
 
 
 class Watchdog:
@@ -72,6 +73,7 @@ class Watchdog:
         self._left: float | None = None
         # The monitor's answer to `ask_for_review`.
         self.review: Json | None = None
+        self._review_due: float | None = None
         self._closing: tuple[Steps, Request] | None = None
         self._released = False
         self._troubled: list[bool] = []
@@ -135,13 +137,24 @@ class Watchdog:
         """Put `text` in the job's log, unless another rank of this host has said something under `key`."""
         self._tell_monitor("say", key=key, text=text)
 
+    def suspect(self, finding: Finding) -> None:
+        """Put a suspicion on record, and in the job's log unless another rank has had the same one."""
+        if self._tracker.keep_warning(finding):
+            self._tell_monitor("suspect", finding=finding.to_stored_json())
+
+    def ask_for_the_end(self, finding: Finding) -> None:
+        """Have the monitor announce what this rank has found in a call, and end the job."""
+        self._hurry_until = self._now + 0.5
+        self._tell_monitor("end", finding=finding.to_stored_json())
+
     def have_compared(self, prefix: str) -> None:
         """Have the monitor compare the ranks' calls on the groups whose names begin so, since no check does."""
         self._tell_monitor("compare", prefix=prefix)
 
     def ask_for_review(self) -> None:
         """The rank's record is final. If it is the last on its host, the monitor looks at them all."""
-        self._hurry_until = self._now + 0.5
+        self._tracker.note_lines()
+        self._hurry_until, self._review_due = self._now + 0.5, self._now + _REVIEW_PATIENCE
         self._tell_monitor("leave")
 
     def note_exception(self, error: BaseException, cause: BaseException | None, shown: bool) -> None:
@@ -167,6 +180,8 @@ class Watchdog:
 
     def release(self) -> None:
         """Close as soon as every rank has said the same. Until then, go on answering."""
+        if self._review_due is None and self._settings.suspects and self._tracker.identity["world_size"] > 1:
+            self.ask_for_review()
         self._released = True
         self._hurry_until = self._now + 0.5
 
@@ -210,6 +225,8 @@ class Watchdog:
         """On a thread of its own, because a user's logger or a shared filesystem may be slow."""
         pause, next_status = 1.0, time.monotonic() + 0.9
         while not self._threads_end.wait(min(pause, _FLUSH_EVERY)):
+            with self._guard:
+                self._tracker.note_lines()
             self._flush()
             if time.monotonic() >= next_status and self._left is None:
                 with self._guard:
@@ -240,7 +257,8 @@ class Watchdog:
             self._last_words = None
         if self._threads_end.is_set() and now >= self._next_flush:
             self._flush()
-        if self._released and self._last_words is None and with_mpi:
+        is_reviewed = self.review is not None or now >= (self._review_due or 0)
+        if self._released and is_reviewed and self._last_words is None and with_mpi:
             is_over = True
             with guard:
                 is_over = self._close_with_peers(now)
@@ -280,6 +298,8 @@ class Watchdog:
             tracker.break_group(Failure(**message["failure"]))
         elif kind == "verdict":
             tracker.keep_verdicts(message["verdicts"])
+        elif kind == "warning":
+            tracker.keep_warning(Finding.from_stored_json(message["finding"]))
         elif kind == "review":
             self.review = message
         elif kind == "heard":
@@ -309,8 +329,10 @@ class Watchdog:
         tracker = self._tracker
         self._policy.look()
         tracker.note(**self_report(tracker.notable_entries()), **self._policy.report())
+        tracker.note_lines()
         record = tracker.read(False, collectives)
-        record.state.pop("verdicts", None)
+        for known in ("verdicts", "warnings"):
+            record.state.pop(known, None)
         record.state |= {"threads": self._ways_out(), "expired": self._expired, "quiet": self._now - self._quiet[1]}
         if self._inertia.held_by:
             record.state["held_for"] = self._now - self._inertia.since
@@ -403,7 +425,7 @@ class Watchdog:
     def _close_with_peers(self, now: float) -> bool:
         state = self._tracker.state
         if self._closing is None:
-            troubled = bool(state.get("verdicts") or state.get("broken")) or state["ending"]["how"] != "finished"
+            troubled = any(map(state.get, ("verdicts", "broken", "warnings"))) or state["ending"]["how"] != "finished"
             steps = self._channel.close_with_peers(troubled, self._troubled)
             self._closing = (steps, next(steps))
         steps, request = self._closing

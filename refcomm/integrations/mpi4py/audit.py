@@ -4,19 +4,25 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import product
 from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
 from refcomm.analysis import agreement, transfers
 from refcomm.analysis.finding import Finding
+from refcomm.analysis.lines import parting
+from refcomm.integrations.mpi4py import layouts
 from refcomm.integrations.mpi4py.communicators import Communicator
 from refcomm.integrations.mpi4py.history import PAGE, Flow, Page, unpack
 from refcomm.ranks import name_ranks
 from refcomm.records.frames import place, without_library
+from refcomm.records.lines import unpack as unpack_lines
 
 _PAGES_AT_ONCE = 8
 _SILENT = "\n  it completed without an error, so its results may be wrong"
+# A rank, its line, and the layout of its buffer.
+_Buffer = tuple[int, str, layouts.Layout | None]
 
 
 class _Summary(NamedTuple):
@@ -24,6 +30,7 @@ class _Summary(NamedTuple):
     last_meeting: int
     is_uncertain: bool
     pages: list[Page]
+    lines: list[Any]
 
 
 class Audit:
@@ -36,6 +43,7 @@ class Audit:
         self._all_finished = all_finished
         self.findings: list[Finding] = []
         self.warnings: list[str] = []
+        self.misuses: list[Finding] = []
 
     def run(self) -> None:
         self._compare_collectives()
@@ -49,7 +57,8 @@ class Audit:
         parcels = defaultdict(list)
         for name, group in self._groups.items():
             history = group.history
-            summary = _Summary(history.calls, history.last_meeting, group.is_uncertain, history.pages)
+            lines = group.counters.lines.pages(group.counters.collectives)
+            summary = _Summary(history.calls, history.last_meeting, group.is_uncertain, history.pages, lines)
             parcels[group.counters.ranks[0]].append((name, summary))
         summaries: dict[str, dict[int, _Summary]] = defaultdict(dict)
         for sender, (name, summary) in self._exchange(parcels):
@@ -117,9 +126,14 @@ class Audit:
             compared.add(key)
             sides = dict(zip(calls, row, strict=True))
             if finding := agreement.compare(sides, counters.ranks, name, counters.about, first + offset):
-                finding.message += _SILENT * self._all_finished
+                finding.message += _parting(views) + _SILENT * self._all_finished
                 self.findings.append(finding)
                 return True
+            # Ranks with the same layouts stand for each other.
+            kinds = {side.spec.layouts: (rank, place(side.site)) for rank, side in sides.items()}
+            for (sent, source), (received, target) in product(kinds.items(), repeat=2):
+                if source != target:
+                    self._compare_layouts(name, (*source, sent[0]), (*target, received[1]))
         common = min(map(len, calls.values()))
         ahead = [rank for rank, sides in calls.items() if len(sides) > common]
         if ahead and self._all_finished:
@@ -127,8 +141,19 @@ class Audit:
             self.warnings.append(
                 f"{name_ranks(ahead)} made {extra.spec.op} #{first + common} on {counters.about} at "
                 f"{place(extra.site)}, and {name_ranks([rank for rank in calls if rank not in ahead])} never did."
+                + _parting(views)
             )
         return bool(ahead)
+
+    def _compare_layouts(self, group: str, sent: _Buffer, received: _Buffer) -> None:
+        if layouts.clash(sent[2], received[2]):
+            message = (
+                f"rank {sent[0]} sent {layouts.layout_text(sent[2])} at {sent[1]}, and rank {received[0]} received it "
+                f"in {layouts.layout_text(received[2])} at {received[1]}, {layouts.ADVICE}."
+            )
+            culprits = [rank for rank, _, layout in (sent, received) if layout and layout[0] == "F"]
+            where = {str(rank): without_library(line) for rank, line, _ in (sent, received)}
+            self.misuses.append(Finding("misuse", culprits, message, group=group, where=where, differs="order"))
 
     def _compare_messages(self) -> None:
         parcels = defaultdict(list)
@@ -139,6 +164,8 @@ class Audit:
         for sender, (name, tag, sent) in self._exchange(parcels):
             known = self._groups.get(name)
             received = known and known.inbound.get((known.peers.index(sender), tag))
+            for one, other in _paired_runs(sent, received) if received else ():
+                self._compare_layouts(name, (sender, one[1], one[2]), (self._rank, other[1], other[2]))
             if known and received and (clash := _clash(sent, received)):
                 (sent_type, sent_at), (received_type, received_at) = clash
                 message = (
@@ -150,17 +177,27 @@ class Audit:
                 self.findings.append(Finding("mismatch", [sender], message, [], name, None, "recv", where, "dtype"))
 
 
+def _parting(views: dict[int, _Summary]) -> str:
+    return parting({rank: unpack_lines(view.lines) for rank, view in views.items()})
+
+
+def _paired_runs(sent: Flow, received: Flow) -> Iterator[tuple[Any, Any]]:
+    """The type, line and layout of sends, each with those of the receives that took them, as far as that is known."""
+    if sent.in_order and received.in_order and sent.since == received.since:
+        limit = min(sent.known_until, received.known_until)
+        for number in sorted({run[0] for run in (*sent.runs, *received.runs) if run[0] <= limit}):
+            one, other = ([run for run in flow.runs if run[0] <= number][-1][1:] for flow in (sent, received))
+            yield one, other
+
+
 def _clash(sent: Flow, received: Flow) -> tuple[tuple[str, str], tuple[str, str]] | None:
     """The type and line of a send and of a receive that took its message as another type."""
     if received.since > sent.since:
         # Some of the messages came from code that is not tracked.
         return None
-    if sent.in_order and received.in_order and sent.since == received.since:
-        limit = min(sent.known_until, received.known_until)
-        for number in sorted({run[0] for run in (*sent.runs, *received.runs) if run[0] <= limit}):
-            one, other = (max(run for run in flow.runs if run[0] <= number)[1:] for flow in (sent, received))
-            if _conflict(one[0], other[0]):
-                return one, other
+    for one, other in _paired_runs(sent, received):
+        if _conflict(one[0], other[0]):
+            return one[:2], other[:2]
     # In whatever order they were matched, there must have been enough messages of each type that was received.
     for dtype, count in received.totals.items():
         others = Counter({kind: total for kind, total in sent.totals.items() if _conflict(kind, dtype)})

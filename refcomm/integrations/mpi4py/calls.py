@@ -18,15 +18,18 @@ from refcomm.records.layout import COLLECTIVE, POLLED, RECEIVED_WORD, RECV, SEND
 from refcomm.tracker.entries import CallRecord, Signature
 from refcomm.tracker.sites import Site
 from refcomm.tracker.tracker import Tracker
+from refcomm.verify.lines import with_lines
+from refcomm.verify.loans import Loan
 
 _MAX_TAG = (1 << 31) - 1
 _ANY_SOURCE, _ANY_TAG = MPI.ANY_SOURCE, MPI.ANY_TAG
+_TRUNCATED = (MPI.ERR_TRUNCATE, MPI.ERR_IN_STATUS)
 
 
 class KnownCall(Origin):
     """One kind of call, from one line and thread."""
 
-    __slots__ = ("beside", "group", "kind", "mode", "tracker")
+    __slots__ = ("beside", "group", "inspected", "kind", "mode", "on_truncation", "tracker")
     # The sending half, if this is the receiving half of a Sendrecv.
     beside: KnownCall
 
@@ -35,6 +38,11 @@ class KnownCall(Origin):
     ) -> None:
         self.tracker, self.group, self.mode, self.kind = tracker, group, mode, kind
         self.signature, self.site, self.dtype = signature, site, sys.intern(signature.fields.get("dtype", RAW))
+        self.layouts = (None, None)
+        # Whether its buffers have been found to be in order, so that later calls need not be looked at.
+        self.inspected = False
+        # For a receive that has been given less room than it asked for.
+        self.on_truncation: Callable[[], object] | None = None
 
     def begin(self) -> TrackedCall:
         """For a collective."""
@@ -89,6 +97,22 @@ class KnownCall(Origin):
         return flow
 
 
+class CallByLines(KnownCall):
+    """A collective under the `lines` check, which tells a helper's callers apart."""
+
+    __slots__ = ("_variants",)
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._variants: dict[Signature, KnownCall] = {}
+
+    def begin(self) -> TrackedCall:
+        if (variant := self._variants.get(signature := with_lines(self.signature, self.site))) is None:
+            variant = KnownCall(self.tracker, self.group, signature, self.site, self.mode, self.kind)
+            self._variants[signature] = variant
+        return variant.begin()
+
+
 class TrackedCall(CallRecord):
     """An open call, and for a nonblocking one the state of its request."""
 
@@ -104,6 +128,9 @@ class TrackedCall(CallRecord):
     cancelled = False
     # What is due on completion.
     then: Callable[[], object] | None = None
+    # The program's request and the buffers that mpi4py does not hold, which MPI needs even if the program drops them.
+    kept: Any = None
+    loan: Loan | None = None
 
     def finish(self, status: Any) -> None:
         """End a call that has done its work. Without a status that is needed, a message goes uncounted."""
@@ -116,6 +143,8 @@ class TrackedCall(CallRecord):
                 flow.in_order &= self.began >= flow.latest
                 flow.latest = self.began
         plan.tracker.end(self)
+        if self.loan is not None:
+            self.loan.end()
         if self.then is not None:
             self.then()
 
@@ -130,6 +159,13 @@ class TrackedCall(CallRecord):
         self.polled = monotonic_ns()
         if self.mode != POLLED:
             self.plan.tracker.watch(self, POLLED, True)
+
+    def note_error(self, error: BaseException) -> None:
+        if self.loan is not None:
+            self.loan.end(is_complete=False)
+        is_too_long = isinstance(error, MPI.Exception) and error.Get_error_class() in _TRUNCATED
+        if is_too_long and self.plan.on_truncation:
+            self.plan.on_truncation()
 
     def abandon(self) -> None:
         """End a send or receive that has failed. Later messages can no longer be paired by their numbers."""

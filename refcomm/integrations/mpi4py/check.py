@@ -14,8 +14,10 @@ from mpi4py import MPI
 
 from refcomm.analysis import agreement
 from refcomm.analysis.finding import Finding
+from refcomm.analysis.lines import parting
 from refcomm.core.progress import keep_for_ever
 from refcomm.integrations.mpi4py.calls import TrackedCall
+from refcomm.records.lines import unpack
 from refcomm.records.spec import Spec
 from refcomm.tracker.exceptions import brief
 from refcomm.transports.patching import original
@@ -63,14 +65,20 @@ class CallCheck:
 
     def _compare(self, comm: Any, entry: TrackedCall) -> None:
         counters = entry.counters
-        own = json.dumps([entry.signature.fields, entry.site.frame, brief(sys.exc_info()[1])]).encode()
-        own_size, sizes = np.array([len(own)]), np.empty(len(counters.ranks), int)
+        shown = self._share(comm, [entry.signature.fields, entry.site.frame, brief(sys.exc_info()[1])])
+        sides = {
+            rank: agreement.Side(Spec(**spec), *at) for rank, (spec, *at) in zip(counters.ranks, shown, strict=True)
+        }
+        if finding := agreement.compare(sides, counters.ranks, counters.name, counters.about, entry.seq):
+            pages = map(unpack, self._share(comm, counters.lines.pages(entry.seq)))
+            finding.message += parting(dict(zip(counters.ranks, pages, strict=True))) + "\n  no rank has made the call"
+            self._end_job(finding, entry.plan.group.rank == 0)
+
+    def _share(self, comm: Any, document: object) -> list[Any]:
+        own = json.dumps(document).encode()
+        own_size, sizes = np.array([len(own)]), np.empty(comm.Get_size(), int)
         self._wait(self._gather(comm, own_size, sizes))
         # Padded, because mpi4py frees the counts of an Iallgatherv while MPI may still read them.
         padded, texts = own.ljust(max(sizes)), np.empty((len(sizes), max(sizes)), np.uint8)
         self._wait(self._gather(comm, [padded, MPI.BYTE], [texts, MPI.BYTE]))
-        shown = zip(counters.ranks, (json.loads(text.tobytes()) for text in texts), strict=True)
-        sides = {rank: agreement.Side(Spec(**spec), *at) for rank, (spec, *at) in shown}
-        if finding := agreement.compare(sides, counters.ranks, counters.name, counters.about, entry.seq):
-            finding.message += "\n  no rank has made the call"
-            self._end_job(finding, entry.plan.group.rank == 0)
+        return [json.loads(text.tobytes()) for text in texts]

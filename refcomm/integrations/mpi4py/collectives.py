@@ -14,7 +14,9 @@ from mpi4py import MPI
 from refcomm.integrations.mpi4py import specs
 from refcomm.integrations.mpi4py.calls import KnownCall, TrackedCall
 from refcomm.integrations.mpi4py.check import CallCheck
+from refcomm.integrations.mpi4py.collective_buffers import inspect_collective, inspect_result
 from refcomm.integrations.mpi4py.communicators import Communicator
+from refcomm.integrations.mpi4py.inspector import Inspector
 from refcomm.integrations.mpi4py.interceptor import Interceptor, caller
 from refcomm.integrations.mpi4py.pending import PendingRequests
 from refcomm.integrations.mpi4py.specs import Collective
@@ -29,9 +31,11 @@ _CLASSES = (MPI.Comm, MPI.Intracomm, MPI.Topocomm)
 _REDUCE_ON_A_DUPLICATE = ("reduce", "allreduce", "scan", "exscan")
 
 
-def install(interceptor: Interceptor, pending: PendingRequests, check: CallCheck | None) -> None:
+def install(
+    interceptor: Interceptor, pending: PendingRequests, check: CallCheck | None, inspector: Inspector | None
+) -> None:
     def post(request: Any, entry: TrackedCall, comm: Any) -> None:
-        pending.add(request.handle, entry, id(request))
+        pending.keep(request, entry)
 
     def prepare(request: Any, entry: TrackedCall, comm: Any) -> None:
         prepare_persistent(interceptor, pending, request.handle, entry)
@@ -39,13 +43,11 @@ def install(interceptor: Interceptor, pending: PendingRequests, check: CallCheck
     for cls in _CLASSES:
         for family, read in specs.BUFFER_READERS.items():
             later, persistent = f"I{family.lower()}", f"{family}_init"
-            patch(cls, family, tracked, interceptor, check, Collective(family, family, read))
-            patch(cls, later, tracked, interceptor, check, Collective(family, later, read), post, UNWATCHED)
-            patch(
-                cls, persistent, tracked, interceptor, check, Collective(family, persistent, read), prepare, UNWATCHED
-            )
+            forms = (family, None, BLOCKED), (later, post, UNWATCHED), (persistent, prepare, UNWATCHED)
+            for name, sequel, mode in forms:
+                patch(cls, name, tracked, interceptor, check, Collective(family, name, read), sequel, mode, inspector)
         for name, read in specs.OBJECT_READERS.items():
-            patch(cls, name, tracked, interceptor, check, Collective(name, name, read))
+            patch(cls, name, tracked, interceptor, check, Collective(name, name, read), None, BLOCKED, inspector)
     # The two spellings are one MPI call, and match each other.
     patch(MPI.Comm, "barrier", tracked, interceptor, check, Collective("Barrier", "Barrier"))
 
@@ -78,6 +80,7 @@ def tracked(
     call: Collective,
     sequel: Sequel | None = None,
     mode: int = BLOCKED,
+    inspector: Inspector | None = None,
 ) -> Method:
     groups, end, read, name = interceptor.groups.by_handle, interceptor.tracker.end, call.read, call.name
     duplicates = name in _REDUCE_ON_A_DUPLICATE and _reduces_on_a_duplicate()
@@ -103,8 +106,11 @@ def tracked(
         except (AttributeError, TypeError, ValueError):
             # mpi4py will refuse these arguments, or else takes them in a form that says nothing here.
             summary, plan = specs.no_data(), None
-        entry = (plan or learn(group, self, summary)).begin()
+        plan = plan or learn(group, self, summary)
+        entry = plan.begin()
         try:
+            if not plan.inspected:
+                plan.inspected = inspector is None or inspect_collective(inspector, call, entry, self, args, kwargs)
             if check is not None:
                 check.post(self, entry, mode == BLOCKED)
             if duplicates and not group.has_context:
@@ -115,7 +121,10 @@ def tracked(
             raise
         if sequel is None:
             end(entry)
+            if not plan.inspected and inspector:
+                inspect_result(inspector, entry, result)
         else:
+            entry.kept = args, kwargs
             sequel(result, entry, self)
         return result
 

@@ -46,6 +46,11 @@ class Communicator:
         self.children += 1
         return f"{self.counters.name}.{self.children}"
 
+    @property
+    def next_child(self) -> str:
+        """The name that a window will have if it is made next."""
+        return _shortened(f"{self.counters.name}.{self.children + 1}")
+
 
 class Communicators:
     def __init__(self, tracker: Tracker, timeout: float) -> None:
@@ -68,8 +73,7 @@ class Communicators:
         self.unseen = self.open(f"untracked{rank}", "calls that are not tracked", (rank,))
 
     def open(self, name: str, desc: str, ranks: Sequence[int], peers: Sequence[int] | None = None) -> Communicator:
-        if len(name) > _LONGEST_NAME:
-            name = f"{agreement.digest(name):016x}"[-12:]
+        name = _shortened(name)
         counters = self._tracker.open_group(name, desc, ranks, self._timeout)
         group = Communicator(counters, self._tracker.rank, peers or ranks, CallHistory(self._store))
         self.audited[name] = group
@@ -133,6 +137,10 @@ class Communicators:
     def live(self) -> list[tuple[MPI.Comm, Communicator]]:
         comms = [MPI.COMM_WORLD, MPI.COMM_SELF, *self._marked.copy().values()]
         return [(comm, self.by_handle[comm.handle]) for comm in comms if comm.handle in self.by_handle]
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= _LONGEST_NAME else f"{agreement.digest(name):016x}"[-12:]
 
 
 def global_ranks(group: MPI.Group, free: bool = False) -> tuple[int, ...] | None:

@@ -28,6 +28,8 @@ class Element(NamedTuple):
     repeats: int
     size: int
     extent: int
+    # Where its first byte lies, and where its last ends, if it does not fill its extent from the start.
+    bounds: tuple[int, int] | None = None
 
     @property
     def name(self) -> str:
@@ -58,13 +60,14 @@ class _Items(NamedTuple):
 def brief(argument: Any) -> Any:
     """A hashable value with all that `parse` needs of a buffer argument, or None if it is not understood."""
     if type(argument) is ndarray:
-        return argument.dtype, argument.nbytes
+        return _memory(argument)
     if argument is None or argument is MPI.IN_PLACE:
         return None
     try:
         if isinstance(argument, (list, tuple)):
             if len(argument) == 2 and type(array := argument[0]) is ndarray and type(argument[1]) is MPI.Datatype:
-                return array.dtype, array.nbytes, _NAMED.get(argument[1].handle) or _of_datatype(argument[1])
+                format_ = array.dtype if array.ndim < 2 else (array.dtype, array.flags.fnc)
+                return format_, array.nbytes, _NAMED.get(argument[1].handle) or element_in(argument[1])
             return *_memory(argument[0]), *map(_frozen, argument[1:])
         return _memory(argument)
     except Exception:
@@ -95,16 +98,26 @@ def parse_mixed(value: Any) -> list[tuple[Element, int]] | None:
 
 
 def type_key(argument: Any) -> Any:
-    """As `brief`, for a message, of which only the type is compared."""
+    """As `brief`, for a message, of which only the type is compared. Calls with one key need only one inspection."""
     try:
         if not isinstance(argument, (list, tuple)):
             return _memory(argument)[0]
-        last = argument[-1]
-        if isinstance(last, MPI.Datatype):
-            return _NAMED.get(last.handle) or _of_datatype(last)
-        return last if isinstance(last, str) else _memory(argument[0])[0]
+        (format_, length), last, count = _memory(argument[0]), argument[-1], argument[1]
+        if not isinstance(last, MPI.Datatype):
+            return last if isinstance(last, str) else format_, format_, len(argument) == 2 and isinstance(last, str)
+        element = _NAMED.get(last.handle) or element_in(last)
+        if count is last:
+            return element, format_, element.bounds is None
+        low, high = element.bounds or (0, element.extent)
+        is_counted = type(count) is int and len(argument) == 3 and min(low, element.extent) >= 0
+        return element, format_, is_counted and (count - 1) * element.extent + high <= length
     except Exception:
         return None
+
+
+def surely_fits(key: Any) -> bool:
+    """Whether every buffer that has this `type_key` holds what its description says."""
+    return type(key) is not tuple or len(key) < 3 or key[2]
 
 
 def element_of(handle: int) -> Element | None:
@@ -113,7 +126,7 @@ def element_of(handle: int) -> Element | None:
         return element
     if not (datatype := MPI.Datatype.fromhandle(handle)):
         return None
-    return _of_datatype(datatype) if datatype.is_named else Element((RAW,), *[datatype.size] * 3)
+    return element_in(datatype) if datatype.is_named else Element((RAW,), datatype.size, datatype.size, datatype.size)
 
 
 def counted(element: Element | None, count: int | tuple[int, ...]) -> Any:
@@ -126,6 +139,11 @@ def counted_mixed(elements: Sequence[Element | None], counts: tuple[int, ...]) -
     return None, 0, _Items(counts, False), None, _Items(tuple(element or _BYTE for element in elements), False)
 
 
+def own_element(buffer: Any) -> Element | None:
+    """What a buffer itself says that it holds."""
+    return _element(_memory(buffer)[0])
+
+
 def type_name(key: Any) -> str:
     element = _element(key)
     return element.name if element else RAW
@@ -136,9 +154,9 @@ def _plain(value: Any) -> Any:
 
 
 def _memory(buffer: Any) -> tuple[Any, int]:
-    """The format, if it is known, and the length in bytes."""
+    """The format, if it is known, and the length in bytes. That of a matrix says whether it is in Fortran order."""
     if isinstance(buffer, ndarray):
-        return buffer.dtype, buffer.nbytes
+        return buffer.dtype if buffer.ndim < 2 else (buffer.dtype, buffer.flags.fnc), buffer.nbytes
     if buffer is None or buffer is MPI.BOTTOM:
         return None, 0
     try:
@@ -151,7 +169,7 @@ def _memory(buffer: Any) -> tuple[Any, int]:
 
 def _frozen(item: Any) -> Any:
     if isinstance(item, MPI.Datatype):
-        return _NAMED.get(item.handle) or _of_datatype(item)
+        return _NAMED.get(item.handle) or element_in(item)
     if item is None or isinstance(item, (int, str)):
         return item
     if isinstance(item, ndarray) and item.ndim == 1:
@@ -166,6 +184,8 @@ def _element(kind: Any) -> Element | None:
     """From a datatype's element, a NumPy dtype or a type code."""
     if kind is None or isinstance(kind, Element):
         return kind
+    if type(kind) is tuple:
+        return _element(kind[0])
     try:
         dtype = np.dtype(kind)
     except (TypeError, ValueError):
@@ -188,7 +208,7 @@ def _keyval() -> int:
     return MPI.Datatype.Create_keyval()
 
 
-def _of_datatype(datatype: MPI.Datatype) -> Element:
+def element_in(datatype: MPI.Datatype) -> Element:
     if not datatype:
         raise ValueError("the datatype is null")
     if datatype.is_named:
@@ -197,7 +217,9 @@ def _of_datatype(datatype: MPI.Datatype) -> Element:
     # MPI reuses the handles of freed datatypes, so the datatype itself holds what is known of it.
     known: Any = datatype.Get_attr(_keyval())
     if known is None:
-        known = Element(*_decode(datatype), datatype.size, datatype.extent)
+        low, span = datatype.Get_true_extent()
+        is_dense = (low, span, span) == (0, datatype.size, datatype.extent)
+        known = Element(*_decode(datatype), datatype.size, datatype.extent, None if is_dense else (low, low + span))
         datatype.Set_attr(_keyval(), known)
     return cast(Element, known)
 
@@ -223,11 +245,11 @@ def _decode(datatype: MPI.Datatype) -> tuple[tuple[str, ...], int]:
     bases = contents[-1]
     try:
         if datatype.combiner != MPI.COMBINER_STRUCT:
-            base = _of_datatype(bases[0])
+            base = element_in(bases[0])
             return base.pattern, size // base.size * base.repeats
         # The number of fields and their lengths are among the integers, or else among the large counts.
         lengths = (contents[0] or contents[2])[1 : 1 + len(bases)]
-        fields = [(_of_datatype(base), length) for base, length in zip(bases, lengths, strict=True)]
+        fields = [(element_in(base), length) for base, length in zip(bases, lengths, strict=True)]
     finally:
         for part in bases:
             if not part.is_predefined:

@@ -5,7 +5,10 @@ Each method begins a call, for mpi4py or a compiled library, and returns what is
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+
+from mpi4py import MPI
 
 from refcomm.integrations.mpi4py.calls import KnownCall, TrackedCall
 from refcomm.integrations.mpi4py.communicators import Communicator
@@ -13,6 +16,7 @@ from refcomm.integrations.mpi4py.interceptor import Interceptor
 from refcomm.ranks import fold
 from refcomm.records.layout import ANY_SOURCE, BLOCKED, RECEIVED_WORD, RECV, SEND, SENT_WORD, UNWATCHED
 from refcomm.tracker.sites import Via
+from refcomm.verify.loans import Loan
 
 Ending = Callable[[bool], None]
 
@@ -32,6 +36,17 @@ class Epochs:
         self._targets: Sequence[int] = ()
         # The entry of each lock that this rank holds, by its target.
         self._held: dict[int, TrackedCall] = {}
+        self._is_fenced = False
+        # Under a check, the buffers of the calls on each target that have yet to complete.
+        self.loans: dict[int, list[Loan]] = defaultdict(list)
+
+    def may_access(self, target: int) -> bool:
+        is_locked = target in self._held or EVERY_RANK in self._held
+        return self._is_fenced or is_locked or self._group.peers[target] in self._targets
+
+    def fence(self, assertion: int) -> None:
+        self._is_fenced = not assertion & MPI.MODE_NOSUCCEED
+        self._complete_calls(EVERY_RANK)
 
     def post(self, name: str, via: Via | None, origins: Sequence[int]) -> Ending:
         self._origins = origins
@@ -49,6 +64,7 @@ class Epochs:
 
         def end(succeeded: bool) -> None:
             sent(succeeded)
+            self._complete_calls(EVERY_RANK)
             if succeeded:
                 self._count(targets, _POSTED, RECEIVED_WORD)
             self._tracker.end(entry, not succeeded)
@@ -85,7 +101,12 @@ class Epochs:
         held = self._held.get(target) or self._held.get(EVERY_RANK)
         lock = held and held.signature.spec.lock
         entry = self._need(name, via, target, lock) if lock else self._interceptor.begin_unseen(name, via)
-        return lambda succeeded: self._tracker.end(entry, not succeeded)
+
+        def end(succeeded: bool) -> None:
+            self._tracker.end(entry, not succeeded)
+            self._complete_calls(target)
+
+        return end
 
     def unlock(self, name: str, via: Via | None, target: int) -> Ending:
         flushed = self.flush(name, via, target)
@@ -96,6 +117,11 @@ class Epochs:
             flushed(succeeded)
 
         return end
+
+    def _complete_calls(self, target: int) -> None:
+        for rank in list(self.loans) if target == EVERY_RANK else (target,):
+            for loan in self.loans.pop(rank, ()):
+                loan.end()
 
     def _end_exposure(self, is_over: bool) -> None:
         if is_over:

@@ -8,6 +8,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from refcomm.analysis import agreement, transfers
+from refcomm.integrations.mpi4py.layouts import Layout
 from refcomm.records.spec import Spec
 from refcomm.tracker.entries import Signature
 from refcomm.tracker.sites import Site
@@ -24,11 +25,17 @@ PeerAndTag = tuple[int, int]
 class Origin:
     """A kind of call from one line and thread, as far as it is compared."""
 
-    __slots__ = ("dtype", "signature", "site")
+    __slots__ = ("dtype", "layouts", "signature", "site")
     signature: Signature
     site: Site
     # Interned.
     dtype: str
+    # Of what it sends, and of where it receives.
+    layouts: tuple[Layout | None, Layout | None]
+
+    @property
+    def has_fortran_order(self) -> bool:
+        return any(layout and layout[0] == "F" for layout in self.layouts)
 
 
 class Page(NamedTuple):
@@ -52,7 +59,7 @@ class PageStore:
             return None
         numbers = {origin: number for number, origin in enumerate(distinct)}
         # Plain values, since pickling a class imports its module, which fails in a finalizer.
-        sides = [(origin.signature.fields, origin.site.frame) for origin in distinct]
+        sides = [(origin.signature.fields | {"layouts": origin.layouts}, origin.site.frame) for origin in distinct]
         text = zlib.compress(pickle.dumps((sides, list(map(numbers.__getitem__, origins)))), 1)
         if text not in self._texts:
             self._texts[text] = text
@@ -98,10 +105,13 @@ class CallHistory:
     def _summarise(self, origins: list[Origin]) -> None:
         counts = Counter(origins)
         digest = hash(tuple([origin.signature.fingerprint for origin in origins]))
+        if in_fortran_order := {origin for origin in counts if origin.has_fortran_order}:
+            digest = hash((digest, *[origin in in_fortran_order for origin in origins]))
         balance = 0
         if any(origin.signature.balance for origin in counts):
             balance = sum(origin.signature.balance * (2 * index + 1) for index, origin in enumerate(origins))
-        self.pages.append(Page(digest, balance, any(_is_lenient(origin.signature.spec) for origin in counts)))
+        is_lenient = bool(in_fortran_order) or any(_is_lenient(origin.signature.spec) for origin in counts)
+        self.pages.append(Page(digest, balance, is_lenient))
         self.texts.append(self._store.store(origins, list(counts)))
         if meetings := {origin for origin in counts if transfers.synchronises(origin.signature.spec)}:
             self.last_meeting = self.calls + next(n for n in range(len(origins), 0, -1) if origins[n - 1] in meetings)
@@ -128,8 +138,8 @@ class Flow:
         self.in_order = True
         self.totals: dict[str, int] = {}
         self.places: dict[str, str] = {}
-        # The first changes of origin: the number of the message, its type, and the line.
-        self.runs: list[tuple[int, str, str]] = []
+        # The first changes of origin: the number of the message, its type, the line, and the buffer's layout.
+        self.runs: list[tuple[int, str, str, Layout | None]] = []
 
     def turn(self, origin: Origin) -> None:
         """The message that has just been counted comes from another origin than the last."""
@@ -141,7 +151,8 @@ class Flow:
             if len(self.runs) < _RUNS_KEPT or origin.dtype not in self.places:
                 where = origin.site.place.decode(errors="replace")
                 self.places.setdefault(origin.dtype, where)
-                self.runs += [(self.count, origin.dtype, where)][: _RUNS_KEPT - len(self.runs)]
+                layout = origin.layouts[0] or origin.layouts[1]
+                self.runs += [(self.count, origin.dtype, where, layout)][: _RUNS_KEPT - len(self.runs)]
         self.origin = origin
 
     def settle(self) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import mpi4py
 from mpi4py import MPI
 
-from refcomm.integrations.mpi4py.calls import KnownCall, TrackedCall
+from refcomm.integrations.mpi4py.calls import CallByLines, KnownCall, TrackedCall
 from refcomm.integrations.mpi4py.communicators import Communicator, Communicators
 from refcomm.integrations.mpi4py.datatypes import type_name
 from refcomm.ranks import fold
@@ -34,9 +34,10 @@ look_through(os.path.join(os.path.dirname(mpi4py.__file__), "util", ""))
 
 
 class Interceptor:
-    def __init__(self, tracker: Tracker, timeout: float) -> None:
+    def __init__(self, tracker: Tracker, timeout: float, checks_lines: bool) -> None:
         self.tracker = tracker
         self.groups = Communicators(tracker, timeout)
+        self._checks_lines = checks_lines
         self.is_active = True
         self._handled: object = None
         self.close_gates: Callable[[], None] = lambda: None
@@ -67,7 +68,11 @@ class Interceptor:
             if len(group.plans) >= _PLANS_KEPT:
                 group.plans.clear()
             signature, site = Signature(describe(), group.rank), site.through(via) if via else site
-            plan = group.plans[key] = KnownCall(self.tracker, group, signature, site, mode, kind)
+            # The two sides of an intercommunicator have their own roles.
+            by_lines = self._checks_lines and not signature.is_exempt and not group.is_inter
+            plan = group.plans[key] = (CallByLines if by_lines else KnownCall)(
+                self.tracker, group, signature, site, mode, kind
+            )
         return plan
 
     def find_native_site(self, depth: int = 2) -> Site:
@@ -94,6 +99,7 @@ class Interceptor:
 
     def give_up(self, entry: TrackedCall, error: BaseException, pickles: bool = False) -> None:
         """End a collective that has failed. The program may go on, so it matters whether the other ranks count it."""
+        entry.note_error(error)
         error_class = error.Get_error_class() if isinstance(error, MPI.Exception) else None
         if error_class in _BAD_ARGUMENTS or (isinstance(error, _REFUSALS) and not pickles):
             entry.withdraw()

@@ -16,7 +16,9 @@ from numpy import ndarray
 
 from refcomm.integrations.mpi4py.calls import KnownCall, TrackedCall
 from refcomm.integrations.mpi4py.datatypes import type_key
+from refcomm.integrations.mpi4py.inspector import Inspector
 from refcomm.integrations.mpi4py.interceptor import Interceptor, caller
+from refcomm.integrations.mpi4py.message_buffers import inspect_message
 from refcomm.integrations.mpi4py.pending import PendingRequests
 from refcomm.records.layout import BLOCKED, RECV, SEND, UNWATCHED
 from refcomm.transports.patching import Method, original, patch, renamed
@@ -38,8 +40,8 @@ _REFUSALS = (
 _PKL5 = os.path.join(os.path.dirname(mpi4py.__file__), "util", "pkl5.py")
 
 
-def install(interceptor: Interceptor, pending: PendingRequests, strict_send: bool) -> None:
-    wrap = _MessageWrappers(interceptor, pending, strict_send)
+def install(interceptor: Interceptor, pending: PendingRequests, inspector: Inspector | None, strict_send: bool) -> None:
+    wrap = _MessageWrappers(interceptor, pending, inspector, strict_send)
     for name in ("Send", "Ssend", "Rsend", "Bsend", "send", "ssend", "bsend"):
         patch(MPI.Comm, name, wrap.send, False)
         patch(MPI.Comm, f"{'i' if name.islower() else 'I'}{name.lower()}", wrap.send, True)
@@ -60,8 +62,12 @@ def install(interceptor: Interceptor, pending: PendingRequests, strict_send: boo
 class _MessageWrappers:
     """A call with PROC_NULL, or with a rank or tag that MPI will refuse, is passed on without an entry."""
 
-    def __init__(self, interceptor: Interceptor, pending: PendingRequests, strict_send: bool) -> None:
+    def __init__(
+        self, interceptor: Interceptor, pending: PendingRequests, inspector: Inspector | None, strict_send: bool
+    ) -> None:
         self._interceptor = interceptor
+        self._inspect = partial(inspect_message, inspector)
+        self._verifies = bool(inspector and inspector.sees_every_call)
         self._tracker = interceptor.tracker
         self._pending = pending
         self._strict_send = strict_send
@@ -69,14 +75,15 @@ class _MessageWrappers:
 
     def send(self, method: Method, posts: bool) -> Method:
         name = method.__name__
-        groups, end, add = self._groups, self._tracker.end, self._pending.add
+        groups, end, keep = self._groups, self._tracker.end, self._pending.keep
         pickles = name.islower()
-        # A buffered send waits for nobody.
+        # A buffered send has copied its data by the time that it returns, and waits for nobody.
+        lends = posts and name != "Ibsend"
         mode = UNWATCHED if posts or name.lower() == "bsend" else BLOCKED
         method = self._strict(method)
 
         def send(comm: Any, data: Any, dest: Any, tag: Any = 0) -> Any:
-            dtype = None if pickles else data.dtype if type(data) is ndarray else type_key(data)
+            dtype = None if pickles else data.dtype if type(data) is ndarray and data.ndim < 2 else type_key(data)
             try:
                 frame = _getframe(1)
                 plan: KnownCall | None = groups[comm.handle].plans[
@@ -86,16 +93,20 @@ class _MessageWrappers:
                 plan = self._plan(comm, mode, SEND, name, dtype)
             if plan is None:
                 return self._untracked(name, not posts, method, comm, data, dest, tag)
+            verify = None if plan.inspected else self._inspect(plan, data, dest)[1]
             if (entry := plan.begin_message(dest, tag)) is None:
                 return method(comm, data, dest, tag)
+            if verify:
+                entry.loan = verify(lends)
             try:
                 result = method(comm, data, dest, tag)
             except BaseException as error:
+                entry.note_error(error)
                 # An interrupt may have come after the message had gone.
                 (TrackedCall.withdraw if isinstance(error, _REFUSALS) else TrackedCall.abandon)(entry)
                 raise
             if posts:
-                add(result.handle, entry, id(result))
+                keep(result, entry)
             else:
                 end(entry)
             return result
@@ -109,7 +120,7 @@ class _MessageWrappers:
         def receive(
             comm: Any, buf: Any = None, source: Any = _ANY_SOURCE, tag: Any = _ANY_TAG, status: Any = None
         ) -> Any:
-            dtype = None if pickles else buf.dtype if type(buf) is ndarray else type_key(buf)
+            dtype = None if pickles else buf.dtype if type(buf) is ndarray and buf.ndim < 2 else type_key(buf)
             try:
                 frame = _getframe(1)
                 plan: KnownCall | None = groups[comm.handle].plans[
@@ -119,13 +130,17 @@ class _MessageWrappers:
                 plan = self._plan(comm, BLOCKED, RECV, name, dtype)
             if plan is None:
                 return self._untracked(name, True, method, comm, buf, source, tag, status)
+            if not plan.inspected:
+                buf, verify = self._inspect(plan, buf, source)
+                verify(False)
             if (entry := plan.begin_message(source, tag)) is None:
                 return method(comm, buf, source, tag, status)
             if entry.needs_status and status is None:
                 status = _Status()
             try:
                 result = method(comm, buf, source, tag, status)
-            except BaseException:
+            except BaseException as error:
+                entry.note_error(error)
                 entry.abandon()
                 raise
             entry.finish(status)
@@ -135,11 +150,10 @@ class _MessageWrappers:
 
     def post_receive(self, method: Method) -> Method:
         name, pickles = method.__name__, method.__name__.islower()
-        groups, add = self._groups, self._pending.add
+        groups, keep = self._groups, self._pending.keep
 
         def post_receive(comm: Any, buf: Any = None, source: Any = _ANY_SOURCE, tag: Any = _ANY_TAG) -> Any:
-            request = method(comm, buf, source, tag)
-            dtype = None if pickles else buf.dtype if type(buf) is ndarray else type_key(buf)
+            dtype = None if pickles else buf.dtype if type(buf) is ndarray and buf.ndim < 2 else type_key(buf)
             try:
                 frame = _getframe(1)
                 plan: KnownCall | None = groups[comm.handle].plans[
@@ -147,8 +161,13 @@ class _MessageWrappers:
                 ]
             except _MISSES:
                 plan = self._plan(comm, UNWATCHED, RECV, name, dtype)
+            verify = None
+            if plan is not None and not plan.inspected:
+                buf, verify = self._inspect(plan, buf, source)
+            request = method(comm, buf, source, tag)
             if plan is not None and (entry := plan.begin_message(source, tag)) is not None:
-                add(request.handle, entry, id(request))
+                entry.loan = verify and verify(True)
+                keep(request, entry)
             return request
 
         return post_receive if pickles else _requiring_a_buffer(post_receive)
@@ -157,17 +176,13 @@ class _MessageWrappers:
         name, method = method.__name__, self._strict(method)
 
         def persistent_send(comm: Any, buf: Any, dest: Any, tag: Any = 0) -> Any:
-            request = method(comm, buf, dest, tag)
-            self._keep(request, comm, SEND, name, type_key(buf), dest, tag)
-            return request
+            return self._prepare(method, comm, SEND, name, buf, dest, tag)
 
         return persistent_send
 
     def persistent_receive(self, method: Method) -> Method:
         def persistent_receive(comm: Any, buf: Any, source: Any = _ANY_SOURCE, tag: Any = _ANY_TAG) -> Any:
-            request = method(comm, buf, source, tag)
-            self._keep(request, comm, RECV, method.__name__, type_key(buf), source, tag)
-            return request
+            return self._prepare(method, comm, RECV, method.__name__, buf, source, tag)
 
         return persistent_receive
 
@@ -195,8 +210,14 @@ class _MessageWrappers:
             recvtag: Any = _ANY_TAG,
             status: Any = None,
         ) -> Any:
-            out = None if pickles else data.dtype if type(data) is ndarray else type_key(data)
-            back = None if pickles else recvbuf.dtype if type(recvbuf) is ndarray else type_key(recvbuf)
+            out = None if pickles else data.dtype if type(data) is ndarray and data.ndim < 2 else type_key(data)
+            back = (
+                None
+                if pickles
+                else recvbuf.dtype
+                if type(recvbuf) is ndarray and recvbuf.ndim < 2
+                else type_key(recvbuf)
+            )
             try:
                 frame = _getframe(1 + replaces)
                 key = (id(frame.f_code), frame.f_lasti, get_ident(), name, back, out)
@@ -207,6 +228,10 @@ class _MessageWrappers:
                 return self._untracked(
                     name, not posts, call, comm, data, dest, sendtag, recvbuf, source, recvtag, status
                 )
+            if not (plan.inspected and plan.beside.inspected):
+                self._inspect(plan.beside, data, dest)[1](False)
+                recvbuf, verify = self._inspect(plan, recvbuf, source)
+                verify(False)
             sent, received = plan.beside.begin_message(dest, sendtag), plan.begin_message(source, recvtag)
             if received is None:
                 if sent and not posts:
@@ -215,9 +240,10 @@ class _MessageWrappers:
                 status = _Status()
             try:
                 result = call(comm, data, dest, sendtag, recvbuf, source, recvtag, status)
-            except BaseException:
+            except BaseException as error:
                 # The message may have gone out, and counting one too many proves nothing false.
                 for entry in filter(None, (sent, received)):
+                    entry.note_error(error)
                     entry.abandon()
                 raise
             if not posts:
@@ -228,7 +254,7 @@ class _MessageWrappers:
             elif waited := received or sent:
                 if sent and received:
                     received.then = partial(end, sent)
-                self._pending.add(result.handle, waited, id(result))
+                self._pending.keep(result, waited)
             return result
 
         def one_buffer(
@@ -292,9 +318,15 @@ class _MessageWrappers:
         group = self._groups.get(comm.handle)
         return None if group is None else self._interceptor.plan_message(group, mode, kind, name, dtype, *more)
 
-    def _keep(self, request: Any, comm: Any, kind: int, name: str, dtype: Any, rank: Any, tag: Any) -> None:
-        if plan := self._plan(comm, UNWATCHED, kind, name, dtype):
-            self._pending.keep_persistent(request.handle, plan, rank, tag)
+    def _prepare(self, method: Method, comm: Any, kind: int, name: str, buf: Any, rank: Any, tag: Any) -> Any:
+        if (plan := self._plan(comm, UNWATCHED, kind, name, type_key(buf))) is None:
+            return method(comm, buf, rank, tag)
+        buf, verify = self._inspect(plan, buf, rank)
+        request = method(comm, buf, rank, tag)
+        self._pending.keep_persistent(request.handle, plan, rank, tag)
+        if self._verifies:
+            self._pending.verifiers[request.handle] = partial(verify, name != "Bsend_init")
+        return request
 
     def _untracked(self, name: str, blocks: bool, method: Method, *args: Any) -> Any:
         return self._interceptor.unseen(name, method, args, {}) if blocks else method(*args)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from collections import Counter
 from collections.abc import Callable
 from itertools import islice
+from time import monotonic_ns
 from typing import Any
 
 from mpi4py import MPI
@@ -16,12 +19,18 @@ from refcomm.records.layout import RECV, SEND
 from refcomm.records.model import Json
 from refcomm.tracker.entries import CallRecord
 from refcomm.transports.patching import original
+from refcomm.verify.loans import Loan
 
 _MANY = 1024
 _PROBES_FOLLOWED = 64
 _UNSTARTED_LISTED = 32
 # About 15 MB. Only a program that holds on to this many requests without waiting for them gets there.
 _SET_ASIDE_KEPT = 100_000
+# Filling a buffer takes time, so dropped ones cannot add up to much between two sweeps.
+_SWEEP_EVERY = 2_000_000
+# The entry's, and the one that counts them.
+_OWN_REFERENCES = 2
+_free = original(MPI.Request, "Free")
 _Grequest = MPI.Grequest
 _is_complete: Callable[[Any], bool] = original(MPI.Request, "Get_status")
 
@@ -31,13 +40,18 @@ class PendingRequests:
         self._limit = _MANY
         self.by_handle: dict[int, TrackedCall] = {}
         # Requests that are no longer followed and have not been waited for, with their handles, by their object's id.
-        self._set_aside: dict[int, tuple[int, KnownCall]] = {}
+        self._set_aside: dict[int, tuple[int, KnownCall, Loan | None]] = {}
+        # Those that are no longer followed but may need their buffers, with whether refcomm is to free them.
+        self._orphans: dict[TrackedCall, bool] = {}
+        self._next_sweep = 0
         self._abandoned: Counter[tuple[str, bytes]] = Counter()
         # For each persistent request, what enters each of its starts, and what is due when it is freed.
         self.persistent: dict[int, tuple[Callable[[], Any], Callable[[], None]]] = {}
         # Those of them that have never been started, as the record lists them.
         self.unstarted: dict[int, Json] = {}
         self._freed_unstarted: list[Json] = []
+        # Under a check, what is to come before each start.
+        self.verifiers: dict[int, Callable[[], Loan | None]] = {}
         # For each kind of probe that the program repeats in vain, the entry that shows it polling.
         self._probes: dict[tuple[KnownCall, PeerAndTag], TrackedCall] = {}
         # For each thread that waits for any of several requests, how many more than one those are.
@@ -52,12 +66,39 @@ class PendingRequests:
         if len(by_handle) > self._limit:
             self._thin_out()
 
-    def take(self, request: Any, handle: int) -> TrackedCall | None:
+    def keep(self, request: Any, entry: TrackedCall) -> None:
+        """Follow a request of mpi4py's, which holds the only reference to a buffer that the program has dropped."""
+        entry.kept = request, entry.kept
+        self.add(request.handle, entry, id(request))
+        if (now := monotonic_ns()) > self._next_sweep:
+            self._let_go_of_finished()
+            self._next_sweep = now + max(_SWEEP_EVERY, 20 * (monotonic_ns() - now))
+
+    def _let_go_of_finished(self) -> None:
+        """Of the requests that the program has dropped."""
+        for entry in [*self.by_handle.copy().values(), *self._orphans.copy()]:
+            if entry.kept and sys.getrefcount(entry.kept[0]) <= _OWN_REFERENCES and is_over(entry.kept[0]):
+                if self._orphans.pop(entry, False):
+                    _free(entry.kept[0])
+                if entry.loan is not None:
+                    entry.loan.end(is_complete=False)
+                entry.kept = entry.loan = None
+
+    def free_later(self, request: Any, entry: TrackedCall | None) -> bool:
+        """For a request that the program frees while MPI still uses its buffer. Its object is made null, as by Free."""
+        if entry is None or entry.kept is None or is_over(request):
+            return False
+        entry.kept, self._orphans[entry] = (MPI.Request(request), entry.kept[1]), True
+        ctypes.memmove(MPI._addressof(request), MPI._addressof(MPI.REQUEST_NULL), MPI._sizeof(MPI.Request))
+        return True
+
+    def take(self, request: Any, handle: int, is_complete: bool = True) -> TrackedCall | None:
         """Stop following a request. It is taken before MPI frees its handle, which another thread may get at once."""
         entry = self.by_handle.get(handle)
         # One that is neither the owner nor set aside is a copy of the program's request.
         if (entry is None or entry.owner != id(request)) and self._set_aside.get(id(request), (-1,))[0] == handle:
-            del self._set_aside[id(request)]
+            if loan := self._set_aside.pop(id(request))[2]:
+                loan.end(is_complete)
             return None
         return self.by_handle.pop(handle, None)
 
@@ -76,13 +117,17 @@ class PendingRequests:
         self.unstarted[handle] = about | {"peer": peer, "tag": channel[1], "where": place(plan.site.frame)}
         self.persistent[handle] = (lambda: plan.begin_message(*to), on_free)
 
-    def start(self, handle: int, owner: int = 0) -> None:
+    def start(self, handle: int, owner: int = 0, loan: Loan | None = None) -> None:
         if kept := self.persistent.get(handle):
             self.unstarted.pop(handle, None)
-            self.add(handle, kept[0](), owner)
+            self.add(handle, entry := kept[0](), owner)
+            entry.loan = loan
 
     def free(self, handle: int, entry: TrackedCall | None) -> None:
         """The program is about to free a request. `entry` is what has been taken for it."""
+        self.verifiers.pop(handle, None)
+        if entry and entry.loan:
+            entry.loan.end(is_complete=False)
         # A receive that was not cancelled will still take a message, so its entry stays open.
         if entry and (entry.plan.kind != RECV or entry.cancelled or is_over(MPI.Request.fromhandle(handle))):
             entry.finish(None)
@@ -119,7 +164,7 @@ class PendingRequests:
     def never_waited_for(self) -> Counter[tuple[str, bytes]]:
         """How many requests of each operation and line. A compiled library may yet wait for its own."""
         plans = [
-            *(plan for _, plan in self._set_aside.copy().values()),
+            *(plan for _, plan, _ in self._set_aside.copy().values()),
             *(entry.plan for entry in self.by_handle.copy().values() if entry.owner),
         ]
         return self._abandoned + Counter(map(_origin, plans))
@@ -128,8 +173,12 @@ class PendingRequests:
         # An id comes again only when the object that had it is gone.
         if (gone := self._set_aside.pop(entry.owner, None)) is not None:
             self._abandoned[_origin(gone[1])] += 1
+        loan, entry.loan = entry.loan, None
+        if loan is not None:
+            # The program may never wait for it, so others may use the buffer. It is still checked if the program does.
+            loan.let_go()
         if entry.owner and len(self._set_aside) < _SET_ASIDE_KEPT:
-            self._set_aside[entry.owner] = handle, entry.plan
+            self._set_aside[entry.owner] = handle, entry.plan, loan
         entry.finish(None)
 
     def _thin_out(self) -> None:
@@ -137,6 +186,8 @@ class PendingRequests:
         for handle, entry in list(islice(self.by_handle.copy().items(), self._limit // 2)):
             if entry.plan.kind == SEND and self.by_handle.pop(handle, None) is not None:
                 self._put_aside(entry, handle)
+                if entry.kept:
+                    self._orphans[entry] = False
         self._limit = max(_MANY, 2 * len(self.by_handle))
 
 

@@ -14,6 +14,7 @@ from refcomm.integrations.mpi4py.interceptor import Interceptor
 from refcomm.integrations.mpi4py.pending import PendingRequests, is_over
 from refcomm.records.layout import BLOCKED, UNWATCHED
 from refcomm.transports.patching import Method, patch, renamed
+from refcomm.verify.loans import Loan
 
 _Request = MPI.Request
 
@@ -57,8 +58,8 @@ class _RequestWrappers:
                 watch(entry, BLOCKED, True)
             try:
                 result = method(request, status)
-            except BaseException:
-                self._after_error(request, entry)
+            except BaseException as error:
+                self._after_error(request, entry, error)
                 raise
             entry.finish(status)
             return result
@@ -76,8 +77,8 @@ class _RequestWrappers:
                 status = MPI.Status()
             try:
                 result = method(request, status)
-            except BaseException:
-                self._after_error(request, entry)
+            except BaseException as error:
+                self._after_error(request, entry, error)
                 raise
             if result[0] if pickles else result:
                 entry.finish(status)
@@ -122,10 +123,10 @@ class _RequestWrappers:
                     for index in range(len(taken) * waits):
                         await_request(name, requests[index], taken[index])
                     result = method(cls, requests, status)
-            except BaseException:
+            except BaseException as error:
                 for request, entry in zip(requests, taken, strict=True):
                     if entry is not None:
-                        self._after_error(request, entry)
+                        self._after_error(request, entry, error)
                 raise
             for position, index in enumerate(_completed(form, waits, result, len(taken))):
                 if (entry := taken[index]) is not None:
@@ -147,29 +148,36 @@ class _RequestWrappers:
 
     def free(self, method: Method) -> Method:
         def free(request: Any) -> None:
-            self._pending.free(request.handle, self._pending.take(request, request.handle))
-            method(request)
+            self._pending.free(request.handle, entry := self._pending.take(request, request.handle, False))
+            if not self._pending.free_later(request, entry):
+                method(request)
 
         return free
 
     def start(self, method: Method) -> Method:
         def start(request: Any) -> None:
+            loan = self._verify(request)
             method(request)
-            self._note_start(request)
+            self._note_start(request, loan)
 
         return start
 
     def start_all(self, method: Method) -> Method:
         def start_all(cls: type, requests: Any) -> None:
+            loans = {id(request): self._verify(request) for request in requests} if self._pending.verifiers else {}
             method(cls, requests)
             for request in requests:
-                self._note_start(request)
+                self._note_start(request, loans.get(id(request)))
 
         return start_all
 
-    def _note_start(self, request: Any) -> None:
+    def _verify(self, request: Any) -> Loan | None:
+        verify = self._pending.verifiers.get(getattr(request, "handle", 0))
+        return verify() if verify else None
+
+    def _note_start(self, request: Any, loan: Loan | None) -> None:
         if self._interceptor.is_active:
-            self._pending.start(request.handle, id(request))
+            self._pending.start(request.handle, id(request), loan)
 
     def _keep_following(self, requests: Sequence[Any], taken: list[TrackedCall | None], polled: bool) -> None:
         for request, entry in zip(requests, taken, strict=True):
@@ -213,11 +221,12 @@ class _RequestWrappers:
                 self._interceptor.tracker.end(unseen)
             del self._pending.alternatives[get_ident()]
 
-    def _after_error(self, request: Any, entry: TrackedCall) -> None:
+    def _after_error(self, request: Any, entry: TrackedCall, error: BaseException) -> None:
         if request and not is_over(request):
             self._watch(entry, UNWATCHED)
             self._pending.by_handle[request.handle] = entry
         else:
+            entry.note_error(error)
             entry.finish(None)
 
 

@@ -10,15 +10,16 @@ from typing import TypeVar
 from mpi4py import MPI
 
 from refcomm.analysis import wording
+from refcomm.analysis.finding import ERRORS
 from refcomm.analysis.near_misses import never_started
 from refcomm.analysis.waits import send_site
 from refcomm.integrations.mpi4py.audit import Audit
 from refcomm.integrations.mpi4py.communicators import Communicator, Communicators
 from refcomm.integrations.mpi4py.pending import PendingRequests
 from refcomm.ranks import name_ranks
+from refcomm.runtime.interception import Interception
 from refcomm.tracker.failure import report
 from refcomm.tracker.log import say
-from refcomm.tracker.tracker import Tracker
 
 T = TypeVar("T")
 _FINDINGS_SHOWN = 3
@@ -28,9 +29,9 @@ _WARNINGS_SHOWN = 8
 class Review:
     """Every rank takes each step, and rank 0 speaks."""
 
-    def __init__(self, comm: MPI.Intracomm, tracker: Tracker) -> None:
-        self._comm = comm
-        self._tracker = tracker
+    def __init__(self, comm: MPI.Intracomm, run: Interception) -> None:
+        self._comm, self._run = comm, run
+        self._tracker = tracker = run.tracker
         self._speaks = tracker.rank == 0
         self.all_finished = all(comm.allgather(tracker.state["ending"]["how"] == "finished"))
 
@@ -45,11 +46,17 @@ class Review:
         audit = Audit(self._comm, audited, self.all_finished)
         audit.run()
         findings = self._first(audit.findings, _FINDINGS_SHOWN)
+        misuses = list({misuse.topic: misuse for misuse in self._first(audit.misuses, _WARNINGS_SHOWN)}.values())
+        if "buffers" in self._run.settings.verify:
+            findings += misuses
+        elif self._speaks:
+            for misuse in misuses:
+                self._run.watchdog.suspect(misuse)
         warnings = self._first(audit.warnings, _WARNINGS_SHOWN)
         if findings:
             tracker.keep_verdicts(finding.to_stored_json() for finding in findings)
         if findings and self._speaks and not tracker.failures:
-            say(f"CollectiveMismatchError: {report(findings, tracker.folder_name)}")
+            say(f"{ERRORS[findings[0].kind]}: {report(findings, tracker.folder_name)}")
         for warning in warnings if self._speaks else ():
             say(f"warning: {warning}")
         return bool(findings)
@@ -64,7 +71,8 @@ class Review:
             for text in texts:
                 ranks[text].append(rank)
         lines = [f"{name_ranks(ranks[text])}: {wording.clip(text)}" for text in islice(ranks, _WARNINGS_SHOWN)]
-        self._warn("requests were never waited for.", lines)
+        advice = "refcomm has kept their buffers alive; without it, one that the program has dropped sends garbage"
+        self._warn("requests were never waited for.", lines + [advice] * bool(lines))
 
     def list_messages(self, live: Iterable[tuple[MPI.Comm, Communicator]]) -> None:
         """MPI is asked, and not the counters, because a C library may have taken what the program sent."""

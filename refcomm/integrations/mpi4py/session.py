@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
-from typing import NoReturn
 
-from refcomm.analysis.finding import Finding
 from refcomm.analysis.wording import WHY_MISSED
 from refcomm.config import Settings
 from refcomm.integrations.mpi4py.check import CallCheck
+from refcomm.integrations.mpi4py.inspector import Inspector
 from refcomm.integrations.mpi4py.interceptor import Interceptor
 from refcomm.integrations.mpi4py.pending import PendingRequests
 from refcomm.integrations.mpi4py.review import Review
+from refcomm.integrations.mpi4py.window_sizes import WindowSizes
 from refcomm.integrations.mpi4py.windows import Windows
 from refcomm.records import processes
 from refcomm.records.layout import BLOCKED
@@ -21,10 +21,7 @@ from refcomm.runtime.interception import Interception
 from refcomm.runtime.launch import Launch
 from refcomm.tracker.closing import close_record
 from refcomm.tracker.entries import CallRecord
-from refcomm.tracker.failure import report
-from refcomm.tracker.log import say
 from refcomm.transports.channel import MpiChannel
-from refcomm.watchdog.termination import abort_job
 from refcomm.watchdog.threads import is_own_thread
 
 _MISSED = (
@@ -39,10 +36,12 @@ class Session(Interception):
         self.hosts = launch.hosts
         self._comm = launch.parent
         launch.team.close()
-        self.interceptor = Interceptor(self.tracker, settings.timeout)
+        self.interceptor = Interceptor(self.tracker, settings.timeout, "lines" in settings.verify)
         self.pending = PendingRequests()
         self.windows = Windows(self.interceptor, self.pending)
-        self.check = CallCheck(self._end_job) if settings.check else None
+        self.check = CallCheck(self.end_job) if settings.check or "lines" in settings.verify else None
+        self.inspector = Inspector(self) if settings.suspects else None
+        self.window_sizes = WindowSizes(launch.parent)
         self._is_troubled, self._missed = False, 0
         launch.gather_losses(self.tracker.writer.problem)
         self.watchdog.start(launch.monitors)
@@ -68,13 +67,6 @@ class Session(Interception):
     def give_up_on(self, entry: CallRecord) -> None:
         self.pending.stop_probing(entry)
 
-    def _end_job(self, finding: Finding, speaks: bool) -> NoReturn:
-        self.tracker.keep_verdicts([finding.to_stored_json()])
-        self.tracker.note(ending={"how": "aborted"})
-        if speaks:
-            say(f"CollectiveMismatchError: {report([finding], self.tracker.folder_name)}")
-        abort_job(at_once=speaks)
-
     def go_on_alone(self) -> None:
         self.log.go_on_alone()
         self.watchdog.go_on_alone()
@@ -88,11 +80,12 @@ class Session(Interception):
         live = self.interceptor.groups.live()
         self.interceptor.stop()
         self.until(self._comm.Ibarrier().Test)
-        review = Review(self._comm, self.tracker)
+        review = Review(self._comm, self)
         has_mismatch = review.compare_calls(self.interceptor.groups)
         # Every rank must ask, if any has used PyTorch.
         if any(self._comm.allgather(self.torch is not None)):
             has_mismatch = any(self._comm.allgather(self.has_mismatch_on_review() or has_mismatch))
+        self.window_sizes.close()
         review.list_requests(self.pending)
         review.list_messages(live)
         self._is_troubled = has_mismatch or not review.all_finished

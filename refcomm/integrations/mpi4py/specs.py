@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 Summary = tuple[Any, Any, Any, Any]
 
 _SUM = MPI.SUM
-_OP_NAMES = ("SUM", "PROD", "MIN", "MAX", "LAND", "LOR", "LXOR", "BAND", "BOR", "BXOR", "MINLOC", "MAXLOC")
-_OPS = {getattr(MPI, name).handle: name for name in _OP_NAMES}
+_PREDEFINED = ("SUM", "PROD", "MIN", "MAX", "LAND", "LOR", "LXOR", "BAND", "BOR", "BXOR", "MINLOC", "MAXLOC")
+OP_NAMES = {getattr(MPI, name).handle: name for name in _PREDEFINED}
 _NOTHING = (None, None, None, None)
 
 
@@ -34,7 +34,7 @@ def no_data(*args: Any, **kwargs: Any) -> Summary:
 
 
 def _broadcast(buf: Any, root: Any = 0, info: Any = None) -> Summary:
-    return (buf.dtype, buf.nbytes) if type(buf) is ndarray else brief(buf), None, None, root
+    return (buf.dtype, buf.nbytes) if type(buf) is ndarray and buf.ndim < 2 else brief(buf), None, None, root
 
 
 def _rooted(sendbuf: Any, recvbuf: Any, root: Any = 0, info: Any = None) -> Summary:
@@ -43,8 +43,8 @@ def _rooted(sendbuf: Any, recvbuf: Any, root: Any = 0, info: Any = None) -> Summ
 
 def _exchange(sendbuf: Any, recvbuf: Any, info: Any = None) -> Summary:
     return (
-        (sendbuf.dtype, sendbuf.nbytes) if type(sendbuf) is ndarray else brief(sendbuf),
-        (recvbuf.dtype, recvbuf.nbytes) if type(recvbuf) is ndarray else brief(recvbuf),
+        (sendbuf.dtype, sendbuf.nbytes) if type(sendbuf) is ndarray and sendbuf.ndim < 2 else brief(sendbuf),
+        (recvbuf.dtype, recvbuf.nbytes) if type(recvbuf) is ndarray and recvbuf.ndim < 2 else brief(recvbuf),
         None,
         None,
     )
@@ -56,7 +56,12 @@ def _reduce(sendbuf: Any, recvbuf: Any, op: Any = _SUM, root: Any = 0, info: Any
 
 def _reduce_everywhere(sendbuf: Any, recvbuf: Any, op: Any = _SUM, info: Any = None) -> Summary:
     # mpi4py itself requires the two buffers to agree.
-    return None, (recvbuf.dtype, recvbuf.nbytes) if type(recvbuf) is ndarray else brief(recvbuf), op.handle, None
+    return (
+        None,
+        (recvbuf.dtype, recvbuf.nbytes) if type(recvbuf) is ndarray and recvbuf.ndim < 2 else brief(recvbuf),
+        op.handle,
+        None,
+    )
 
 
 def _reduce_blocks(sendbuf: Any, recvbuf: Any, op: Any = _SUM, info: Any = None) -> Summary:
@@ -120,7 +125,7 @@ def describe(call: Collective, summary: Summary, group: Communicator, comm: Any)
         return spec
     send, receive, op, root = summary
     if op is not None:
-        spec["reduce_op"] = _OPS.get(op, "user-defined")
+        spec["reduce_op"] = OP_NAMES.get(op, "user-defined")
     # Whatever is wrong with the arguments, mpi4py is about to say so.
     with contextlib.suppress(ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
         if root is not None:

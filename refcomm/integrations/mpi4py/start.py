@@ -91,7 +91,16 @@ class Starter:
         # These import mpi4py.MPI, which must not be loaded before the monitor watches.
         from mpi4py import MPI
 
-        from refcomm.integrations.mpi4py import collectives, creation, finalized, messages, requests, unseen, windows
+        from refcomm.integrations.mpi4py import (
+            collectives,
+            creation,
+            finalized,
+            messages,
+            one_sided,
+            requests,
+            unseen,
+            windows,
+        )
         from refcomm.integrations.mpi4py.session import Session
         from refcomm.runtime.launch import launch
 
@@ -101,11 +110,14 @@ class Starter:
         session = Session(launch(None, self._settings, -1, -1), self._settings)
         self._lifecycle.adopt(session)
         interceptor, pending = session.interceptor, session.pending
-        collectives.install(interceptor, pending, session.check)
+        collectives.install(interceptor, pending, session.check, session.inspector)
         creation.install(interceptor, pending, session.check)
-        messages.install(interceptor, pending, self._strict_send)
+        messages.install(interceptor, pending, session.inspector, self._strict_send)
         requests.install(interceptor, pending)
-        windows.install(interceptor, session.windows, session.check)
+        sizes = session.window_sizes if session.inspector else None
+        windows.install(interceptor, session.windows, session.check, sizes)
+        if session.inspector:
+            one_sided.install(interceptor, session.windows, session.inspector, session.window_sizes)
         unseen.install(interceptor)
         finalized.install(session.tracker)
         return session

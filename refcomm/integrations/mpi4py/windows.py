@@ -12,11 +12,15 @@ from refcomm.integrations.mpi4py.calls import TrackedCall
 from refcomm.integrations.mpi4py.check import CallCheck
 from refcomm.integrations.mpi4py.collectives import tracked
 from refcomm.integrations.mpi4py.communicators import Communicator, global_ranks
+from refcomm.integrations.mpi4py.datatypes import own_element
+from refcomm.integrations.mpi4py.descriptions import Description
 from refcomm.integrations.mpi4py.epochs import EVERY_RANK, Ending, Epochs
 from refcomm.integrations.mpi4py.files import FileNotes
+from refcomm.integrations.mpi4py.inspector import NOT_UNDERSTOOD
 from refcomm.integrations.mpi4py.interceptor import Interceptor
 from refcomm.integrations.mpi4py.pending import PendingRequests
 from refcomm.integrations.mpi4py.specs import Collective
+from refcomm.integrations.mpi4py.window_sizes import Exposed, WindowSizes
 from refcomm.records.layout import BLOCKED, UNWATCHED
 from refcomm.tracker.sites import Via
 from refcomm.transports.patching import Method, patch
@@ -80,7 +84,9 @@ class Windows:
         if name == "File.Open":
             self.files.add(group, parent)
 
-    def begin_collective(self, name: str, handle: int, via: Via | None = None) -> Callable[..., None]:
+    def begin_collective(
+        self, name: str, handle: int, via: Via | None = None, assertion: int = 0
+    ) -> Callable[..., None]:
         """Returns what is to be given the call's error or None, and for a nonblocking call its request and owner."""
         interceptor, handles, posts = self._interceptor, self._handles(name), name.startswith("File.I")
         if (group := handles.get(handle)) is None:
@@ -95,6 +101,8 @@ class Windows:
                 self._pending.add(request, entry, owner)
             else:
                 interceptor.tracker.end(entry)
+            if error is None and name in ("Win.Fence", "Win.Free"):
+                self.epochs(group).fence(assertion)
             if error is None and name in _DESTRUCTORS:
                 # Another thread may have got the handle by now.
                 if handles.get(handle) is group:
@@ -110,12 +118,14 @@ class Windows:
         begin, read = _EPOCH_CALLS[name]
         if (group := self._handles(name).get(handle)) is None:
             return self._begin_unseen(name, via, begin not in (Epochs.post, Epochs.test))
-        epochs = self._epochs.get(group) or self._epochs.setdefault(group, Epochs(self._interceptor, group))
         try:
-            return begin(epochs, name, via, *read(*args, **kwargs))
+            return begin(self.epochs(group), name, via, *read(*args, **kwargs))
         except (AttributeError, IndexError, TypeError):
             # The call is about to be refused, or does nothing.
             return lambda succeeded: None
+
+    def epochs(self, window: Communicator) -> Epochs:
+        return self._epochs.get(window) or self._epochs.setdefault(window, Epochs(self._interceptor, window))
 
     def _begin_unseen(self, name: str, via: Via | None, blocks: bool) -> Ending:
         entry = self._interceptor.begin_unseen(name, via) if blocks and self._interceptor.is_active else None
@@ -125,7 +135,24 @@ class Windows:
         return self._interceptor.groups.windows if name.startswith("Win.") else self._interceptor.groups.files
 
 
-def install(interceptor: Interceptor, windows: Windows, check: CallCheck | None) -> None:
+def _exposed(name: str, args: Any, kwargs: Any) -> Exposed | None:
+    """What a rank gives a new window. A dynamic one has no bounds."""
+    if name not in ("Win.Create", "Win.Allocate", "Win.Allocate_shared"):
+        return None
+    memory = next(iter(args), kwargs.get("memory", kwargs.get("size")))
+    try:
+        unit = operator.index(next(iter(args[1:]), kwargs.get("disp_unit", 1)))
+        if name != "Win.Create":
+            return Exposed(operator.index(memory), unit, None)
+        if memory is None:
+            return Exposed(0, unit, None)
+        element = own_element(memory)
+        return Exposed(Description([memory, MPI.BYTE]).length, unit, element and element.name)
+    except NOT_UNDERSTOOD:
+        return None
+
+
+def install(interceptor: Interceptor, windows: Windows, check: CallCheck | None, sizes: WindowSizes | None) -> None:
     def constructor(method: Method, name: str) -> Method:
         make = tracked(
             lambda comm, /, *args, **kwargs: method(*args, **kwargs),
@@ -139,19 +166,26 @@ def install(interceptor: Interceptor, windows: Windows, check: CallCheck | None)
             comm = next(iter(args[_CONSTRUCTORS[name] :]), kwargs.get("comm", MPI.COMM_SELF))
             if name == "File.Open":
                 windows.files.note_name(next(iter(args[1:]), kwargs.get("filename")))
+            parent = interceptor.groups.by_handle.get(getattr(comm, "handle", -1))
+            if sizes and parent and (own := _exposed(name, args, kwargs)):
+                sizes.announce(parent, parent.next_child, own)
             return make(comm, cls, *args, **kwargs) if isinstance(comm, MPI.Comm) else method(cls, *args, **kwargs)
 
         return wrapper
 
     def collective(method: Method, name: str) -> Method:
         def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
-            end = windows.begin_collective(name, self.handle)
+            assertion = next(iter(args), kwargs.get("assertion")) if name == "Win.Fence" else 0
+            end = windows.begin_collective(name, self.handle, None, assertion if isinstance(assertion, int) else 0)
+            window = interceptor.groups.windows.get(self.handle) if name == "Win.Free" else None
             try:
                 result = method(self, *args, **kwargs)
             except BaseException as error:
                 end(error)
                 raise
             end(None, getattr(result, "handle", 0), id(result))
+            if sizes and window:
+                sizes.forget(window.counters.name)
             return result
 
         return wrapper

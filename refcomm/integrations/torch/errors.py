@@ -23,6 +23,14 @@ class CollectiveMismatchError(errors.CollectiveMismatchError, dist.DistError):  
     pass
 
 
+class BufferMisuseError(errors.BufferMisuseError, dist.DistError):  # type: ignore[misc]
+    pass
+
+
+class NonFiniteError(errors.NonFiniteError, dist.DistError):  # type: ignore[misc]
+    pass
+
+
 class PeerExitedError(errors.PeerExitedError, dist.DistError):  # type: ignore[misc]
     pass
 
@@ -42,6 +50,6 @@ class DistStoreError(errors.DistError, dist.DistStoreError):  # type: ignore[mis
 def install() -> None:
     for twin in (
         *(DistError, DistBackendError, DistTimeoutError, CollectiveMismatchError),
-        *(PeerExitedError, DeadlockError, MonitoredBarrierError),
+        *(PeerExitedError, DeadlockError, MonitoredBarrierError, BufferMisuseError, NonFiniteError),
     ):
         errors.STAND_INS[twin.__bases__[0]] = twin

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import typing_extensions
+from torch.distributed.algorithms.join import Join
 
 from refcomm.tracker import sites
 
@@ -21,6 +22,8 @@ TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 def look_through_torch() -> None:
     # PyTorch's decorators put frames of these modules between its own.
     sites.look_through(TORCH_FOLDER, contextlib.__file__, warnings.__file__, typing_extensions.__file__)
+    # A rank that has run out of inputs matches the others' training steps from there.
+    sites.count_as_shadowing(Join.__exit__.__code__)
 
 
 def hide_from_compiler(*functions: Callable[..., Any]) -> None:

@@ -20,7 +20,7 @@ from torch.distributed.constants import default_pg_timeout
 import refcomm
 from refcomm.config import read_settings
 from refcomm.core.group import Group
-from refcomm.integrations.torch import errors
+from refcomm.integrations.torch import ddp, errors
 from refcomm.integrations.torch.frames import hide_from_compiler, look_through_torch
 from refcomm.integrations.torch.group import NAME, TorchGroup
 from refcomm.integrations.torch.store import MpiStore
@@ -75,7 +75,13 @@ def _export_ranks(world: Group) -> None:
 def _create(options: Any, backend_options: object) -> TorchGroup:
     group = _prepared.pop(options.group_id)
     assert group is not None
+    ddp.follow(group.context.settings.verify, _compare_replicas)
     return TorchGroup(group, options.store)
+
+
+def _compare_replicas(parameters: dict[str, Any], group: Any) -> None:
+    if isinstance(group, TorchGroup):
+        refcomm.assert_replicated(parameters, group._refcomm_group, label=ddp.LABEL)
 
 
 def _preparing(helper: Callable[..., Any]) -> Callable[..., Any]:

@@ -56,6 +56,9 @@ class Call(CallRecord):
 
 
 class Calls(Policy):
+    # Whether `sign` and `inspect` are called.
+    verifies = False
+
     def __init__(self, tracker: Tracker, groups: Groups, check: StoreCheck | None) -> None:
         self._tracker, self.groups, self._check = tracker, groups, check
         # Whoever takes a call out of this ends it.
@@ -84,13 +87,16 @@ class Calls(Policy):
         if operator.kind == COLLECTIVE:
             call.is_awaited = is_blocking = operator.is_blocking(arguments)
             mode = BOUNDED if not operator.returns_work else group.waiting if is_blocking or device else POLLED
-            call.began = self._tracker.begin(call, group.counters, signature, self._tracker.find_site(3), mode)
+            signed = self.sign(signature) if self.verifies else signature
+            call.began = self._tracker.begin(call, group.counters, signed, self._tracker.find_site(3), mode)
             self._open[call] = True
         elif not self._begin_message(call, operator, arguments, signature):
             return proceed(keys, *arguments)
         try:
+            if self.verifies:
+                self.inspect(call, operator, arguments)
             if self._check and operator.kind == COLLECTIVE:
-                self._check.compare(call, group.timeout if is_blocking and operator.returns_work else 0)
+                self._check.compare(call, signature, group.timeout if is_blocking and operator.returns_work else 0)
             result = proceed(keys, *arguments)
         except BaseException as error:
             self._refuse(call, error, operator.returns_work)
@@ -105,6 +111,13 @@ class Calls(Policy):
         else:
             self._follow([call], Work.unbox(result[-1] if type(result) is tuple else result))
         return result
+
+    def sign(self, signature: Signature) -> Signature:
+        """What goes on record for the collective that this thread is making."""
+        return signature
+
+    def inspect(self, call: Call, operator: Operator, arguments: Sequence[Any]) -> None:
+        """A call has been numbered, and is about to be made."""
 
     def _begin_message(self, call: Call, operator: Operator, arguments: Sequence[Any], signature: Signature) -> bool:
         """False if there is no such peer, which the backend will say."""

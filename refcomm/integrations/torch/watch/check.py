@@ -9,7 +9,7 @@ from collections.abc import Callable
 from torch.distributed import DistError, Store
 
 from refcomm.analysis.agreement import MODULUS
-from refcomm.tracker.entries import CallRecord
+from refcomm.tracker.entries import CallRecord, Signature
 
 # The store adds 64-bit numbers. The low bits count the ranks, and the rest sum their fingerprints.
 _RANKS, _FINGERPRINTS = 1 << 17, 1 << 28
@@ -23,12 +23,12 @@ class StoreCheck:
     def __init__(self, store: Store, until: Callable[[Callable[[], object], float], None]) -> None:
         self._store, self._until = store, until
 
-    def compare(self, call: CallRecord, patience: float) -> None:
+    def compare(self, call: CallRecord, signature: Signature, patience: float) -> None:
         """If ranks disagree this does not return: the host monitor gives the verdict, and ends the job.
 
         If some have not come within `patience` seconds, the call is made unchecked, so that PyTorch can time it out.
         """
-        ranks, signature = call.counters.ranks, call.signature
+        ranks = call.counters.ranks
         # Groups of one name have no rank in common.
         prefix, size, total = f"check/{call.counters.name}/{ranks[0]}/", len(ranks), 0
 

@@ -94,6 +94,14 @@ class Operator:
             tuple(tuple(arguments[place]) for place in self._splits_at) if self._splits_at else (),
         )
 
+    def tensors(self, arguments: Sequence[Any], is_root: bool) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
+        """Those that this rank's call reads, and those that it writes."""
+        inputs, outputs = (() if at is None else _tensors(arguments[at]) for at in (self._inputs_at, self._outputs_at))
+        if self.name == "broadcast":
+            return (inputs, ()) if is_root else ((), inputs)
+        # Gloo's reduce writes on every rank.
+        return inputs, inputs if self.name in ("all_reduce", "reduce") else outputs
+
     def storages(self, arguments: Sequence[Any]) -> list[int]:
         """Those of the tensors that a functional collective would wait for."""
         place = self._inputs_at if self._outputs_at is None else self._outputs_at

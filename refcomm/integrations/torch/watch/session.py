@@ -16,6 +16,7 @@ from refcomm.integrations.torch.watch.channel import StoreChannel
 from refcomm.integrations.torch.watch.check import StoreCheck
 from refcomm.integrations.torch.watch.groups import Groups
 from refcomm.integrations.torch.watch.meeting import Meeting
+from refcomm.integrations.torch.watch.verifier import VerifiedCalls
 from refcomm.ranks import fold, unfold
 from refcomm.records.model import Json
 from refcomm.runtime.departures import departures
@@ -96,7 +97,10 @@ class Session:
         self.run: Interception = run
         self.rank, self.groups = meeting.rank, Groups(run.tracker, ranks, prefix, settings.timeout)
         check = StoreCheck(meeting.store, run.until) if settings.check else None
-        run.torch = self.calls = Calls(run.tracker, self.groups, check)
+        self.calls = Calls(run.tracker, self.groups, check)
+        if run.settings.verify:
+            self.calls = VerifiedCalls(run, meeting.store, self.groups, check)
+        run.torch = self.calls
         run.tracker.note(torch_timeout=timeout.total_seconds())
         run.watchdog.have_compared("torch" if prefix else "")
 

@@ -16,11 +16,13 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from refcomm.config import Settings
+from refcomm.integrations.torch import ddp
 from refcomm.integrations.torch.frames import look_through_torch
 from refcomm.integrations.torch.watch.groups import UNWATCHED_BACKENDS
 from refcomm.integrations.torch.watch.kernels import Kernels
 from refcomm.integrations.torch.watch.meeting import CalledOff, Meeting
 from refcomm.integrations.torch.watch.session import Session, detach_in_child
+from refcomm.integrations.torch.watch.verifier import VerifiedCalls
 from refcomm.monitor.placement import find_placement, place_by_meeting
 from refcomm.runtime.departures import departures
 from refcomm.runtime.interception import run_settings
@@ -142,10 +144,15 @@ class Watcher:
             return
         self._session.open_world(world)
         self._kernels.install()
+        ddp.follow(self._settings.verify, self._compare_replicas)
         self._kernels.calls = self._session.calls
         # A process of multiprocessing's may end without Python's exit handlers.
         if multiprocessing.parent_process():
             multiprocessing.util.Finalize(None, self._at_exit, exitpriority=-100)
+
+    def _compare_replicas(self, parameters: dict[str, Any], group: dist.ProcessGroup) -> None:
+        if isinstance(self._kernels.calls, VerifiedCalls):
+            self._kernels.calls.compare_replicas(parameters, group)
 
     def _close_group(self, name: str) -> None:
         if self._session:

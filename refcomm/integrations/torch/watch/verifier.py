@@ -1,0 +1,175 @@
+"""The checks of REFCOMM_VERIFY in a watched job. Its calls cannot be given an error, so each ends the job."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from refcomm.analysis.finding import Finding
+from refcomm.buffers.blocks import to_read
+from refcomm.buffers.dtypes import Array
+from refcomm.buffers.footprints import footprint
+from refcomm.buffers.views import view
+from refcomm.integrations.torch import ddp
+from refcomm.integrations.torch.watch.calls import Call, Calls
+from refcomm.integrations.torch.watch.operators import Operator
+from refcomm.records.layout import BLOCKED
+from refcomm.runtime.interception import Interception
+from refcomm.tracker.entries import Signature
+from refcomm.verify import finite
+from refcomm.verify.calls import Subject
+from refcomm.verify.lines import with_lines
+from refcomm.verify.loans import Seal, Use, meet
+from refcomm.verify.replicas import Replica
+
+_ROUNDS_KEPT = 1024
+
+
+class VerifiedCalls(Calls):
+    verifies = True
+
+    def __init__(self, run: Interception, store: dist.Store, *arguments: Any) -> None:
+        super().__init__(run.tracker, *arguments)
+        self._run, self._store, self._checks = run, store, run.settings.verify
+        self._uses: dict[Call, Use] = {}
+        # What is due as the program begins to wait for a call, and once it has ended.
+        self._before_wait: dict[Call, Seal] = {}
+        self._after_wait: dict[Call, Callable[[], object]] = {}
+
+    def sign(self, signature: Signature) -> Signature:
+        return with_lines(signature, self._tracker.find_site()) if "lines" in self._checks else signature
+
+    def inspect(self, call: Call, operator: Operator, arguments: Sequence[Any]) -> None:
+        fields, subject = call.signature.fields, Subject.of(self._run.rank, call)
+        if "line" in fields:
+            self._compare_lines(call, fields["line"])
+        is_root = fields.get("root", self._run.rank) == self._run.rank
+        reads, writes = (
+            [t for t in side if t.layout is torch.strided] for side in operator.tensors(arguments, is_root)
+        )
+        if "buffers" in self._checks:
+            self._lend(call, subject, reads, writes)
+        is_awaited_input = any(meet([*map(footprint, reads)], use.writes) for use in self._pending().values())
+        if "finite" in self._checks and fields.get("dtype") in finite.FLOATS and not is_awaited_input:
+            may_overflow = self._scan(subject, reads, fields.get("reduce_op"))
+            if is_root and (
+                may_overflow or (operator.name != "all_reduce" and finite.can_overflow(fields.get("reduce_op")))
+            ):
+                self._after_wait[call] = partial(self._scan, subject, writes, None, True)
+        if not call.is_awaited:
+            self._uses[call] = Use(subject, [*map(footprint, reads)], [*map(footprint, writes)])
+
+    def wait(self, calls: list[Call], is_bounded: bool, wait: Callable[..., Any], *arguments: Any) -> Any:
+        for call in calls:
+            seal = self._before_wait.pop(call, None)
+            # In this order, because the buffer of a call that has completed is the program's again.
+            if seal and (finding := seal.broken()) and call in self._pending():
+                self._run.end_job(finding)
+            self._uses.pop(call, None)
+        checks = [self._after_wait.pop(call, None) for call in calls]
+        result = super().wait(calls, is_bounded, wait, *arguments)
+        for check in filter(None, checks):
+            check()
+        return result
+
+    def compare_replicas(self, parameters: dict[str, Any], owner: dist.ProcessGroup) -> None:
+        if (group := self.groups.find(owner)) is None:
+            return
+
+        def share(document: Any) -> list[Any]:
+            dist.all_gather_object(shown := [None] * len(group.ranks), document, owner)
+            return shown
+
+        replica, call = (
+            Replica(parameters),
+            Subject(self._run.rank, group.counters, "backward", self._tracker.find_site()),
+        )
+        exchange = replica.compare(share(replica.digest), call, f"of {ddp.LABEL} at")
+        try:
+            document = next(exchange)
+            while True:
+                document = exchange.send(share(document))
+        except StopIteration as done:
+            if done.value:
+                self._run.end_job(done.value, speaks=call.rank == group.ranks[0])
+
+    def _follow(self, calls: list[Call], work: dist.Work | None) -> None:
+        # On a GPU, a blocking call has no Work to wait for.
+        checks = [self._after_wait.pop(call, None) for call in calls if work is None]
+        super()._follow(calls, work)
+        for check in filter(None, checks):
+            check()
+
+    def _release(self, call: Call) -> None:
+        super()._release(call)
+        self._uses.pop(call, None)
+        self._before_wait.pop(call, None)
+        if not call.is_awaited:
+            self._after_wait.pop(call, None)
+
+    def _pending(self) -> dict[Call, Use]:
+        """PyTorch's C++ may wait for a call unseen, so only a Work that says so is taken to be pending."""
+        works = {call: call.work for call in self._uses.copy() if call.is_held}
+        return {
+            call: use
+            for call, work in works.items()
+            if work and not work.is_completed() and (use := self._uses.get(call))
+        }
+
+    def _lend(self, call: Call, subject: Subject, reads: list[torch.Tensor], writes: list[torch.Tensor]) -> None:
+        use = Use(subject, [*map(footprint, reads)], [*map(footprint, writes)])
+        # A GPU's stream keeps a group's calls in their order, and gloo's threads do not.
+        others = [
+            other for pending, other in self._pending().items() if not (call.device and pending.group is call.group)
+        ]
+        self._end_for(use.overlap(others))
+        if reads and not call.is_awaited and not meet(use.reads, use.writes) and not call.device:
+            self._before_wait[call] = Seal(subject, lambda: map(_on_host, reads))
+
+    def _compare_lines(self, call: Call, lines: str) -> None:
+        """The first rank to come leaves its lines in the store. One that differs waits for the monitor's verdict."""
+        prefix = f"lines/{call.counters.name}/{call.counters.ranks[0]}/"
+        # The store ends with the rank that keeps it, and the call then fails by itself.
+        with contextlib.suppress(dist.DistError):
+            if self._store.compare_set(f"{prefix}{call.seq}", "", lines).decode() != lines:
+                self._tracker.watch(call, BLOCKED)
+                call.is_awaited = True
+                self._run.until(lambda: False, math.inf)
+            if call.seq > _ROUNDS_KEPT and self._run.rank == call.counters.ranks[0]:
+                self._store.delete_key(f"{prefix}{call.seq - _ROUNDS_KEPT}")
+
+    def _scan(self, call: Subject, tensors: list[torch.Tensor], reduce_op: str | None, is_result: bool = False) -> bool:
+        """Whether the call's result may overflow."""
+        may_overflow, before = False, 0
+        for tensor in tensors:
+            # A GPU's tensor is copied only to say where it is at fault.
+            if tensor.is_cpu or not tensor.isfinite().all():
+                found = finite.scan(
+                    _on_host(tensor), str(tensor.dtype).removeprefix("torch."), reduce_op, len(call.counters.ranks)
+                )
+                if found.first is not None:
+                    found = found._replace(first=found.first + before)
+                    self._end_for(finite.judge_alone(call, found, [one.shape for one in tensors], is_result))
+                may_overflow |= found.may_overflow
+            else:
+                may_overflow = finite.can_overflow(reduce_op)
+            before += tensor.numel()
+        return may_overflow
+
+    def _end_for(self, finding: Finding | None) -> None:
+        if finding:
+            self._run.end_job(finding)
+
+
+def _on_host(tensor: torch.Tensor) -> Array:
+    # `numpy()` leaves a storage unable to be resized, as FSDP needs, so it is used only on a copy.
+    if tensor.is_cpu:
+        return to_read(view(tensor, "tensor", False)[1])
+    octets: Array = tensor.detach().cpu().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy()
+    return octets

@@ -1,0 +1,98 @@
+"""The `buffers` check: a pending call has its arrays on loan, and nothing else may write them or read its results."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from refcomm.analysis.finding import Finding
+from refcomm.buffers.dtypes import Array
+from refcomm.records.frames import place
+from refcomm.verify.calls import Subject
+
+# A prime, so that rows of an array seldom line up with those of the sum.
+_COLUMNS = 2003
+
+
+class Memory(Protocol):
+    """Some of the bytes from `low` up to `high`."""
+
+    @property
+    def low(self) -> int: ...
+
+    @property
+    def high(self) -> int: ...
+
+    def surely_meets(self, other: Any) -> bool: ...
+
+
+class Use(NamedTuple):
+    """What one call reads and writes."""
+
+    call: Subject
+    reads: Sequence[Memory]
+    writes: Sequence[Memory]
+
+    def overlap(self, pending: Iterable[Use]) -> Finding | None:
+        for other in pending:
+            for own, theirs, verbs in (
+                (self.writes, other.writes, ("writes to", "writes to")),
+                (self.writes, other.reads, ("writes to", "reads")),
+                (self.reads, other.writes, ("reads", "writes to")),
+            ):
+                if meet(own, theirs):
+                    where = f"its pending {other.call.op} from {place(other.call.site.frame)}"
+                    return self.call.misuse("overlap", f"{verbs[0]} memory that {where} {verbs[1]}")
+        return None
+
+
+class Seal:
+    """Tells whether values are still as they were."""
+
+    def __init__(self, call: Subject, read: Callable[[], Iterable[Array]]) -> None:
+        self._call, self._read = call, read
+        self._sums = list(map(checksum, read()))
+
+    def broken(self) -> Finding | None:
+        if list(map(checksum, self._read())) == self._sums:
+            return None
+        return self._call.misuse("modified", "had its buffer changed while it was pending; wait for the call first")
+
+
+class Loan:
+    """The buffers of a pending call, under a check. `loans` has all that are open."""
+
+    def __init__(self, loans: dict[Loan, Use], use: Use, checks: list[Callable[[], None]], buffers: object) -> None:
+        # The buffers are kept, so that no other array comes to lie at their address.
+        self._loans, self._checks, self._buffers = loans, checks, buffers
+        loans[self] = use
+
+    def let_go(self) -> None:
+        """Other calls may use the buffers from now on."""
+        self._loans.pop(self, None)
+
+    def end(self, is_complete: bool = True) -> None:
+        self.let_go()
+        checks, self._checks = self._checks, []
+        for check in checks if is_complete else ():
+            check()
+
+
+def meet(own: Sequence[Memory], theirs: Sequence[Memory]) -> bool:
+    return any(
+        one.low < other.high and other.low < one.high and one.surely_meets(other) for one in own for other in theirs
+    )
+
+
+def checksum(values: Array) -> int:
+    """Of a flat, dense array. A CRC of it all would take longer than sending it, so columns are summed first."""
+    octets = values.view(np.uint8)
+    # Flipping the signs of an even number of floats would leave their sum as it was.
+    rows = (len(octets) // (8 * _COLUMNS) - 1) | 1
+    if rows < 1:
+        return zlib.crc32(octets.data)
+    table = octets[: 8 * _COLUMNS * rows].view(np.uint64).reshape(rows, _COLUMNS)
+    return zlib.crc32(octets[table.nbytes :].data, zlib.crc32(np.add.reduce(table, 0)))
