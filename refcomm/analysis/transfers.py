@@ -40,6 +40,11 @@ def moved_as(dtype: str) -> str:
     return _PARTS.get(dtype, dtype)
 
 
+def basic_types(dtype: str) -> list[str]:
+    """Those of one item, such as "{int32,complex64}", with a complex number as two real ones."""
+    return [part for name in dtype.strip("{}").split(",") for part in [moved_as(name)] * (1 + (name in _PARTS))]
+
+
 def compared_type(spec: Spec) -> str | None:
     """None if it agrees with every type."""
     dtype = spec.dtype or RAW

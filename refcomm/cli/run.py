@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--check", action="store_true", help="compare each blocking collective before it runs")
     parser.add_argument("--verify", metavar="CHECKS", help="some of lines,buffers,finite,replicas; or all, or none")
     parser.add_argument("--strict-send", action="store_true", help="make standard sends wait for their receive")
+    parser.add_argument("--leaks", action="store_true", help="list the MPI handles that are never freed")
     parser.add_argument("--no-native", action="store_true", help="leave compiled libraries' MPI calls alone")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="the program and its arguments")
@@ -52,9 +53,10 @@ def run(options: argparse.Namespace) -> int:
     # Python itself starts the program, so nothing about `__main__` is imitated, and none of our imports precede it.
     path = os.environ.get("PYTHONPATH")
     link.join(settings)
+    flags = {"strict_send": options.strict_send, "leaks": options.leaks, "native": not options.no_native}
     handover = json.dumps(
-        {"package": PACKAGE_FOLDER, "path": path, "settings": overrides, "strict_send": options.strict_send}
-        | {"native": not options.no_native, "files": link.hand_over(), "stack_signal": STACK_SIGNAL}
+        {"package": PACKAGE_FOLDER, "path": path, "settings": overrides, "flags": flags}
+        | {"files": link.hand_over(), "stack_signal": STACK_SIGNAL}
     )
     search = os.pathsep.join([str(Path(boot.__file__).parent), *([path] if path else [])])
     os.execve(sys.executable, command, {**os.environ, "PYTHONPATH": search, "_REFCOMM_RUN": handover})

@@ -8,6 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from refcomm.analysis.wording import clip
+from refcomm.tracker.sites import is_own
 
 _GRADIENTS_NAMED = 3
 
@@ -27,9 +28,8 @@ def follow_scalers() -> None:
         _follow(sys.modules["torch"].amp.GradScaler)
 
 
-@functools.cache
 def _follow(cls: Any) -> None:
-    if scale := vars(cls).get("scale"):
+    if (scale := vars(cls).get("scale")) and not is_own(scale.__code__.co_filename):
 
         @functools.wraps(scale)
         def noted(scaler: Any, outputs: Any) -> Any:
@@ -39,7 +39,7 @@ def _follow(cls: Any) -> None:
 
         cls.scale = noted
     # FSDP has a scaler of its own, which may be imported later.
-    cls.__init_subclass__ = classmethod(lambda subclass: _follow(subclass))
+    cls.__init_subclass__ = classmethod(_follow)
     for subclass in cls.__subclasses__():
         _follow(subclass)
 

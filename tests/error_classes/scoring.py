@@ -10,7 +10,7 @@ from tests import jobs
 
 HERE = Path(__file__).parent
 LIMIT = 25
-MODES = {"default": ([], {}), "all": (["--check", "--strict-send"], {"REFCOMM_VERIFY": "all"})}
+MODES = {"default": ([], {}), "all": (["--verify", "all", "--check", "--strict-send", "--leaks"], {})}
 THREE_RANKS = {"message_race", "conflicting_accesses"}
 
 ERROR, WARNING = CAUGHT = "ended with an error", "warning only"

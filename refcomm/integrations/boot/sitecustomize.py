@@ -103,8 +103,8 @@ class _ImportHook:
             files = self._load_refcomm()
             from refcomm.integrations.mpi4py.start import Starter
 
-            self._starter = Starter(self._handover["settings"], self._handover["strict_send"], files)
-            if self._handover["native"]:
+            self._starter = Starter(self._handover["settings"], self._handover["flags"], files)
+            if self._handover["flags"]["native"]:
                 from refcomm.integrations.native.start import watch_libraries
 
                 self._native = watch_libraries(self._starter)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import product
+from itertools import cycle, product
 from typing import Any, NamedTuple
 
 from mpi4py import MPI
@@ -208,7 +208,8 @@ def _clash(sent: Flow, received: Flow) -> tuple[tuple[str, str], tuple[str, str]
 
 
 def _conflict(sent: str, received: str) -> bool:
-    # A receive may be longer than its message, so a mixed type may be filled only in part.
-    if transfers.RAW in (sent, received) or "{" in sent + received:
+    if transfers.RAW in (sent, received):
         return False
-    return transfers.moved_as(sent) != transfers.moved_as(received)
+    one, other = (transfers.basic_types(name) for name in (sent, received))
+    # A receive may be longer than its message, so a mixed type may be filled only in part.
+    return any(mine != theirs for mine, theirs in zip(one, cycle(other)))

@@ -36,7 +36,7 @@ def install(interceptor: Interceptor, pending: PendingRequests, check: CallCheck
         # A program that also uses refcomm's own API has those calls tracked there.
         if not is_own(caller(2).f_code.co_filename):
             track_made_later(interceptor, comm, entry)
-        pending.add(request.handle, entry, id(request))
+        pending.keep(request, entry)
 
     for cls, names in _CONSTRUCTORS.items():
         for name in names:

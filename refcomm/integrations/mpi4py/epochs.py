@@ -10,12 +10,15 @@ from collections.abc import Callable, Sequence
 
 from mpi4py import MPI
 
+from refcomm.analysis.finding import Finding
 from refcomm.integrations.mpi4py.calls import KnownCall, TrackedCall
 from refcomm.integrations.mpi4py.communicators import Communicator
 from refcomm.integrations.mpi4py.interceptor import Interceptor
 from refcomm.ranks import fold
+from refcomm.records.frames import place
 from refcomm.records.layout import ANY_SOURCE, BLOCKED, RECEIVED_WORD, RECV, SEND, SENT_WORD, UNWATCHED
 from refcomm.tracker.sites import Via
+from refcomm.verify.calls import Subject
 from refcomm.verify.loans import Loan
 
 Ending = Callable[[bool], None]
@@ -30,19 +33,30 @@ _SENT_BY = {_POSTED: "Win.Post", _COMPLETED: "Win.Complete"}
 class Epochs:
     """Those that are open on one window. Ranks are global, except for a lock's `target`."""
 
-    def __init__(self, interceptor: Interceptor, group: Communicator) -> None:
+    def __init__(self, interceptor: Interceptor, group: Communicator, end_job: Callable[[Finding], object]) -> None:
+        self._end_job = end_job
         self._interceptor, self._tracker, self._group = interceptor, interceptor.tracker, group
         self._origins: Sequence[int] = ()
         self._targets: Sequence[int] = ()
         # The entry of each lock that this rank holds, by its target.
         self._held: dict[int, TrackedCall] = {}
         self._is_fenced = False
-        # Under a check, the buffers of the calls on each target that have yet to complete.
+        # Of the calls on each target that have yet to complete: their memory, which mpi4py does not keep alive, by its
+        # id. Under a check, also their loans, and the last of them.
+        self.kept: dict[int, dict[int, object]] = defaultdict(dict)
         self.loans: dict[int, list[Loan]] = defaultdict(list)
+        self.last_access: dict[int, Subject] = {}
 
     def may_access(self, target: int) -> bool:
         is_locked = target in self._held or EVERY_RANK in self._held
         return self._is_fenced or is_locked or self._group.peers[target] in self._targets
+
+    def expect_complete(self, entry: TrackedCall | None, what: str) -> None:
+        """`what` is said of `entry`'s call, or without one of the call that is unfinished."""
+        for access in list(self.last_access.values())[:1]:
+            earlier = f"{what}, but its {access.op} from {place(access.site.frame)} has not completed"
+            call = Subject.of(access.rank, entry) if entry else access
+            self._end_job(call.misuse("epoch", f"{earlier if entry else what}; close that epoch first"))
 
     def fence(self, assertion: int) -> None:
         self._is_fenced = not assertion & MPI.MODE_NOSUCCEED
@@ -56,6 +70,7 @@ class Epochs:
         """MPI may wait for the posts here or in Complete, so they count as received only there."""
         self._targets = targets
         entry = self._await(name, via, targets, _POSTED)
+        self.expect_complete(entry, "opens an epoch")
         return lambda succeeded: self._tracker.end(entry, not succeeded)
 
     def complete(self, name: str, via: Via | None) -> Ending:
@@ -86,6 +101,8 @@ class Epochs:
 
     def lock(self, name: str, via: Via | None, target: int, is_exclusive: bool) -> Ending:
         entry = self._need(name, via, target, "exclusive" if is_exclusive else "shared")
+        if not self._held:
+            self.expect_complete(entry, "opens an epoch")
 
         def end(succeeded: bool) -> None:
             if succeeded:
@@ -119,7 +136,9 @@ class Epochs:
         return end
 
     def _complete_calls(self, target: int) -> None:
-        for rank in list(self.loans) if target == EVERY_RANK else (target,):
+        for rank in list(self.kept) if target == EVERY_RANK else (target,):
+            self.kept.pop(rank, None)
+            self.last_access.pop(rank, None)
             for loan in self.loans.pop(rank, ()):
                 loan.end()
 

@@ -20,7 +20,7 @@ from refcomm.integrations.mpi4py.descriptions import Description, Piece
 from refcomm.runtime.interception import Interception
 from refcomm.verify import finite
 from refcomm.verify.calls import Subject
-from refcomm.verify.loans import Loan, Seal, Use
+from refcomm.verify.loans import Loan, Seal, Use, meet
 
 # What comes of an argument that mpi4py is about to refuse, or takes in a form that says nothing here.
 NOT_UNDERSTOOD = (ArithmeticError, AttributeError, BufferError, LookupError, TypeError, ValueError, MPI.Exception)
@@ -79,8 +79,8 @@ class Inspector:
             if is_pending and send and not (receive and receive.buffer is send.buffer):
                 seal = Seal(call, lambda: map(send.read, reads))
                 checks.append(lambda: self._end_for(seal.broken()))
-        if self.checks_buffers and receive and (clash := _overlapping_blocks(receive)):
-            self.run.end_job(call.misuse("overlap", clash))
+        if self.checks_buffers and receive and _overlaps_itself(receive):
+            self.run.end_job(call.misuse("overlap", "receives two values into the same bytes; see its displacements"))
         return Loan(self._loans, use, checks, buffers) if checks or is_pending else None
 
     def scan_object(self, call: Subject, value: Any, reduce_op: str | None, is_result: bool = False) -> None:
@@ -178,12 +178,15 @@ def _past(side: Description, verb: str, what: str, limits: tuple[int, int]) -> s
     return f"{verb} {edge} of {what}: its counts reach bytes {low} to {high} of a buffer of {side.length}"
 
 
-def _overlapping_blocks(side: Description) -> str | None:
-    spans = sorted(piece.bounds for piece in side.used if piece.element.bounds is None)
-    for (_, end), (start, _) in itertools.pairwise(spans):
-        if start < end:
-            return f"receives two ranks' blocks into the same memory, from byte {start} of its buffer"
-    return None
+def _overlaps_itself(side: Description) -> bool:
+    regions = [(piece, region) for piece in side.used if (region := side.region(piece))]
+    if any(
+        region.offsets is not None and len(region.offsets) < piece.count_ * piece.element.size
+        for piece, region in regions
+    ):
+        return True
+    ordered = sorted((region for _, region in regions), key=lambda region: region.low)
+    return any(meet([one], [other]) for one, other in itertools.pairwise(ordered))
 
 
 def _in_the_buffer(side: Description, piece: Piece, offsets: Any, found: finite.Scan) -> tuple[finite.Scan, Any]:

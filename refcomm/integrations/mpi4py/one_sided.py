@@ -12,10 +12,8 @@ from refcomm.integrations.mpi4py.communicators import Communicator
 from refcomm.integrations.mpi4py.datatypes import brief, element_in
 from refcomm.integrations.mpi4py.descriptions import Description, Piece
 from refcomm.integrations.mpi4py.inspector import NOT_UNDERSTOOD, Buffers, Inspector, describe, types_clash
-from refcomm.integrations.mpi4py.interceptor import Interceptor
+from refcomm.integrations.mpi4py.session import Session
 from refcomm.integrations.mpi4py.specs import OP_NAMES
-from refcomm.integrations.mpi4py.window_sizes import WindowSizes
-from refcomm.integrations.mpi4py.windows import Windows
 from refcomm.transports.patching import Method, patch
 from refcomm.verify.calls import Subject
 
@@ -66,16 +64,17 @@ _READERS: dict[str, Callable[..., Access]] = {
 }
 
 
-def install(interceptor: Interceptor, windows: Windows, inspector: Inspector, sizes: WindowSizes) -> None:
-    guard = _Guard(interceptor, windows, inspector, sizes)
+def install(session: Session, inspector: Inspector) -> None:
+    guard = _Guard(session, inspector)
     for name, read in _READERS.items():
         for form in (name, f"R{name.lower()}"):
             patch(MPI.Win, form, guard.wrap, read)
 
 
 class _Guard:
-    def __init__(self, interceptor: Interceptor, windows: Windows, inspector: Inspector, sizes: WindowSizes) -> None:
-        self._interceptor, self._windows, self._inspector, self._sizes = interceptor, windows, inspector, sizes
+    def __init__(self, session: Session, inspector: Inspector) -> None:
+        self._interceptor, self._windows, self._pending = session.interceptor, session.windows, session.pending
+        self._inspector, self._sizes = inspector, session.window_sizes
         # For each kind of call whose buffers are in order, the displacements at which it stays within the window.
         self._harmless: dict[object, range] = {}
 
@@ -83,17 +82,34 @@ class _Guard:
         name, windows = method.__name__, self._interceptor.groups.windows
 
         def wrapper(self_: Any, *args: Any, **kwargs: Any) -> Any:
-            if window := windows.get(self_.handle):
-                try:
-                    access = read(*args, **kwargs)
-                    rank, (start, *rest) = operator.index(access.rank), _target(access.target)
-                    key = (window, name, rank, brief(access.send), brief(access.receive), brief([None, *rest]))
-                    is_known = start in self._harmless.get(key, ())
-                except NOT_UNDERSTOOD:
-                    is_known = True
-                if not is_known and 0 <= rank < len(window.peers):
-                    self._inspect(name, window, access._replace(rank=rank, target=(start, *rest)), key)
-            return method(self_, *args, **kwargs)
+            try:
+                window, access = windows[self_.handle], read(*args, **kwargs)
+                rank, (start, count, datatype) = operator.index(access.rank), _target(access.target)
+                key = (
+                    window,
+                    name,
+                    rank,
+                    brief(access.send),
+                    brief(access.receive),
+                    count,
+                    datatype and element_in(datatype),
+                )
+                is_known = start in self._harmless.get(key, ())
+            except NOT_UNDERSTOOD:
+                rank = MPI.PROC_NULL
+            if rank < 0 or rank >= len(window.peers):
+                return method(self_, *args, **kwargs)
+            if not is_known:
+                self._inspect(name, window, access._replace(rank=rank, target=(start, count, datatype)), key)
+            request, kept = method(self_, *args, **kwargs), self._windows.epochs(window).kept[rank]
+            if request is not None:
+                self._pending.hold(request, (args, kwargs))
+                return request
+            for argument in access[:2]:
+                buffer = argument[0] if isinstance(argument, (list, tuple)) else argument
+                memory = buffer if (base := getattr(buffer, "base", None)) is None else base
+                kept[id(memory)] = memory
+            return None
 
         return wrapper
 
@@ -102,9 +118,12 @@ class _Guard:
         call = Subject(tracker.rank, window.counters, name, tracker.find_site())
         buffers = Buffers(describe(access.send), describe(access.receive))
         fits, epochs = inspector.inspect(call, buffers), self._windows.epochs(window)
-        if inspector.checks_buffers and not tracker.missed and not epochs.may_access(access.rank):
-            what = f"is in no epoch for rank {window.peers[access.rank]}; call Fence, Start or Lock first"
-            inspector.run.end_job(call.misuse("epoch", what))
+        # A library whose calls are missed may open and close epochs.
+        if inspector.checks_buffers and not tracker.missed:
+            if not epochs.may_access(access.rank):
+                what = f"is in no epoch for rank {window.peers[access.rank]}; call Fence, Start or Lock first"
+                inspector.run.end_job(call.misuse("epoch", what))
+            epochs.last_access[access.rank] = call
         local = buffers.send or buffers.receive
         starts = self._inspect_target(call, window.peers[access.rank], access, local) if local else range(0)
         if fits and not inspector.sees_every_call:

@@ -70,12 +70,19 @@ class PendingRequests:
         """Follow a request of mpi4py's, which holds the only reference to a buffer that the program has dropped."""
         entry.kept = request, entry.kept
         self.add(request.handle, entry, id(request))
-        if (now := monotonic_ns()) > self._next_sweep:
-            self._let_go_of_finished()
-            self._next_sweep = now + max(_SWEEP_EVERY, 20 * (monotonic_ns() - now))
+        if monotonic_ns() > self._next_sweep:
+            self._sweep()
 
-    def _let_go_of_finished(self) -> None:
-        """Of the requests that the program has dropped."""
+    def hold(self, request: Any, buffers: object) -> None:
+        """As `keep`, for a request that is not followed."""
+        entry = TrackedCall()
+        entry.kept, self._orphans[entry] = (request, buffers), False
+        if monotonic_ns() > self._next_sweep:
+            self._sweep()
+
+    def _sweep(self) -> None:
+        """Let go of the requests that the program has dropped, and that have completed."""
+        began, self._next_sweep = monotonic_ns(), 1 << 62
         for entry in [*self.by_handle.copy().values(), *self._orphans.copy()]:
             if entry.kept and sys.getrefcount(entry.kept[0]) <= _OWN_REFERENCES and is_over(entry.kept[0]):
                 if self._orphans.pop(entry, False):
@@ -83,6 +90,7 @@ class PendingRequests:
                 if entry.loan is not None:
                     entry.loan.end(is_complete=False)
                 entry.kept = entry.loan = None
+        self._next_sweep = began + max(_SWEEP_EVERY, 20 * (monotonic_ns() - began))
 
     def free_later(self, request: Any, entry: TrackedCall | None) -> bool:
         """For a request that the program frees while MPI still uses its buffer. Its object is made null, as by Free."""

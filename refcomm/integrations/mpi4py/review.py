@@ -15,6 +15,7 @@ from refcomm.analysis.near_misses import never_started
 from refcomm.analysis.waits import send_site
 from refcomm.integrations.mpi4py.audit import Audit
 from refcomm.integrations.mpi4py.communicators import Communicator, Communicators
+from refcomm.integrations.mpi4py.leaks import Leaks
 from refcomm.integrations.mpi4py.pending import PendingRequests
 from refcomm.ranks import name_ranks
 from refcomm.runtime.interception import Interception
@@ -66,13 +67,22 @@ class Review:
             f"{count} {op} request{'s' * (count > 1)} from {where.decode(errors='replace')}"
             for (op, where), count in pending.never_waited_for().most_common(_WARNINGS_SHOWN)
         ]
+        advice = "refcomm has kept their buffers alive; without it, one that the program has dropped sends garbage"
+        lines = self._by_text(own)
+        self._warn("requests were never waited for.", lines + [advice] * bool(lines))
+
+    def list_leaks(self, leaks: Leaks) -> None:
+        counts = leaks.count().most_common(_WARNINGS_SHOWN)
+        own = [f"{count} {noun}{'s' * (count > 1)} from {where}" for (noun, where), count in counts]
+        self._warn("handles were never freed.", self._by_text(own))
+
+    def _by_text(self, own: list[str]) -> list[str]:
+        """On rank 0, each of the ranks' texts once."""
         ranks = defaultdict(list)
         for rank, texts in enumerate(self._comm.gather(own) or ()):
             for text in texts:
                 ranks[text].append(rank)
-        lines = [f"{name_ranks(ranks[text])}: {wording.clip(text)}" for text in islice(ranks, _WARNINGS_SHOWN)]
-        advice = "refcomm has kept their buffers alive; without it, one that the program has dropped sends garbage"
-        self._warn("requests were never waited for.", lines + [advice] * bool(lines))
+        return [f"{name_ranks(ranks[text])}: {wording.clip(text)}" for text in islice(ranks, _WARNINGS_SHOWN)]
 
     def list_messages(self, live: Iterable[tuple[MPI.Comm, Communicator]]) -> None:
         """MPI is asked, and not the counters, because a C library may have taken what the program sent."""

@@ -9,6 +9,7 @@ from refcomm.config import Settings
 from refcomm.integrations.mpi4py.check import CallCheck
 from refcomm.integrations.mpi4py.inspector import Inspector
 from refcomm.integrations.mpi4py.interceptor import Interceptor
+from refcomm.integrations.mpi4py.leaks import Leaks
 from refcomm.integrations.mpi4py.pending import PendingRequests
 from refcomm.integrations.mpi4py.review import Review
 from refcomm.integrations.mpi4py.window_sizes import WindowSizes
@@ -38,10 +39,11 @@ class Session(Interception):
         launch.team.close()
         self.interceptor = Interceptor(self.tracker, settings.timeout, "lines" in settings.verify)
         self.pending = PendingRequests()
-        self.windows = Windows(self.interceptor, self.pending)
+        self.windows = Windows(self.interceptor, self.pending, self.end_job)
         self.check = CallCheck(self.end_job) if settings.check or "lines" in settings.verify else None
         self.inspector = Inspector(self) if settings.suspects else None
         self.window_sizes = WindowSizes(launch.parent)
+        self.leaks = Leaks(self.tracker)
         self._is_troubled, self._missed = False, 0
         launch.gather_losses(self.tracker.writer.problem)
         self.watchdog.start(launch.monitors)
@@ -87,6 +89,7 @@ class Session(Interception):
             has_mismatch = any(self._comm.allgather(self.has_mismatch_on_review() or has_mismatch))
         self.window_sizes.close()
         review.list_requests(self.pending)
+        review.list_leaks(self.leaks)
         review.list_messages(live)
         self._is_troubled = has_mismatch or not review.all_finished
         if self.check:

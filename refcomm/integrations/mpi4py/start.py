@@ -7,7 +7,7 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from refcomm.runtime.interception import run_settings
@@ -26,9 +26,9 @@ _START_UP = "MPI's start-up"
 class Starter:
     """The ranks meet right after MPI_Init, the one point that all of them surely pass. Past it, nothing is tracked."""
 
-    def __init__(self, overrides: dict[str, str], strict_send: bool, files: dict[str, int]) -> None:
-        """`files` are those of the link to the monitor."""
-        self._settings, self._lifecycle, self._strict_send = run_settings(overrides), Lifecycle(), strict_send
+    def __init__(self, overrides: dict[str, str], flags: Mapping[str, bool], files: dict[str, int]) -> None:
+        """`flags` are those of `refcomm run`, and `files` those of the link to the monitor."""
+        self._settings, self._lifecycle, self._flags = run_settings(overrides), Lifecycle(), flags
         self.session: Session | None = None
         self.on_begin: Callable[[Session], None] = lambda session: None
         self._is_starting = self._has_warned = False
@@ -112,12 +112,14 @@ class Starter:
         interceptor, pending = session.interceptor, session.pending
         collectives.install(interceptor, pending, session.check, session.inspector)
         creation.install(interceptor, pending, session.check)
-        messages.install(interceptor, pending, session.inspector, self._strict_send)
+        messages.install(interceptor, pending, session.inspector, self._flags["strict_send"])
         requests.install(interceptor, pending)
         sizes = session.window_sizes if session.inspector else None
         windows.install(interceptor, session.windows, session.check, sizes)
         if session.inspector:
-            one_sided.install(interceptor, session.windows, session.inspector, session.window_sizes)
-        unseen.install(interceptor)
+            one_sided.install(session, session.inspector)
+        unseen.install(interceptor, pending)
+        if self._flags["leaks"]:
+            session.leaks.install()
         finalized.install(session.tracker)
         return session

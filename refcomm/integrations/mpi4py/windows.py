@@ -8,6 +8,7 @@ from typing import Any
 
 from mpi4py import MPI
 
+from refcomm.analysis.finding import Finding
 from refcomm.integrations.mpi4py.calls import TrackedCall
 from refcomm.integrations.mpi4py.check import CallCheck
 from refcomm.integrations.mpi4py.collectives import tracked
@@ -21,6 +22,7 @@ from refcomm.integrations.mpi4py.interceptor import Interceptor
 from refcomm.integrations.mpi4py.pending import PendingRequests
 from refcomm.integrations.mpi4py.specs import Collective
 from refcomm.integrations.mpi4py.window_sizes import Exposed, WindowSizes
+from refcomm.records.frames import place
 from refcomm.records.layout import BLOCKED, UNWATCHED
 from refcomm.tracker.sites import Via
 from refcomm.transports.patching import Method, patch
@@ -71,8 +73,10 @@ _EPOCH_CALLS: dict[str, tuple[Callable[..., Ending], Callable[..., tuple[Any, ..
 class Windows:
     """What mpi4py's methods and a compiled library's calls share. Names are mpi4py's, as in "Win.Fence"."""
 
-    def __init__(self, interceptor: Interceptor, pending: PendingRequests) -> None:
-        self._interceptor, self._pending = interceptor, pending
+    def __init__(
+        self, interceptor: Interceptor, pending: PendingRequests, end_job: Callable[[Finding], object]
+    ) -> None:
+        self._interceptor, self._pending, self._end_job = interceptor, pending, end_job
         self._epochs: dict[Communicator, Epochs] = {}
         self.files = FileNotes(interceptor)
 
@@ -87,18 +91,23 @@ class Windows:
     def begin_collective(
         self, name: str, handle: int, via: Via | None = None, assertion: int = 0
     ) -> Callable[..., None]:
-        """Returns what is to be given the call's error or None, and for a nonblocking call its request and owner."""
+        """Returns what takes the error or None, and for a nonblocking call the request or its handle."""
         interceptor, handles, posts = self._interceptor, self._handles(name), name.startswith("File.I")
         if (group := handles.get(handle)) is None:
             unseen = self._begin_unseen(name, via, not posts)
             return lambda error, *request: unseen(True)
         entry = interceptor.begin_plain(group, name, via, UNWATCHED if posts else BLOCKED)
 
-        def end(error: BaseException | None, request: int = 0, owner: int = 0) -> None:
+        if name == "Win.Free":
+            self.epochs(group).expect_complete(None, f"has not completed by Win.Free at {place(entry.site.frame)}")
+        elif assertion & MPI.MODE_NOPRECEDE:
+            self.epochs(group).expect_complete(entry, "asserts MODE_NOPRECEDE")
+
+        def end(error: BaseException | None, request: Any = 0) -> None:
             if error is not None:
                 interceptor.give_up(entry, error)
             elif posts:
-                self._pending.add(request, entry, owner)
+                (self._pending.add if via else self._pending.keep)(request, entry)
             else:
                 interceptor.tracker.end(entry)
             if error is None and name in ("Win.Fence", "Win.Free"):
@@ -125,7 +134,9 @@ class Windows:
             return lambda succeeded: None
 
     def epochs(self, window: Communicator) -> Epochs:
-        return self._epochs.get(window) or self._epochs.setdefault(window, Epochs(self._interceptor, window))
+        return self._epochs.get(window) or self._epochs.setdefault(
+            window, Epochs(self._interceptor, window, self._end_job)
+        )
 
     def _begin_unseen(self, name: str, via: Via | None, blocks: bool) -> Ending:
         entry = self._interceptor.begin_unseen(name, via) if blocks and self._interceptor.is_active else None
@@ -183,7 +194,7 @@ def install(interceptor: Interceptor, windows: Windows, check: CallCheck | None,
             except BaseException as error:
                 end(error)
                 raise
-            end(None, getattr(result, "handle", 0), id(result))
+            end(None, result)
             if sizes and window:
                 sizes.forget(window.counters.name)
             return result
