@@ -9,6 +9,7 @@ from tests import jobs
 # What is slow runs in one launch or two.
 SMALL = "not huge and not large and not torch and not lazy"
 GPU = "gpu or arrays and not large"
+VERIFIED_ON_A_GPU = {"REFCOMM_VERIFY": "all", "TEST_ARRAYS": "simulated"}
 BY_DEVICE = f"cpu:mpi,cuda:{jobs.BACKEND}"
 
 
@@ -23,6 +24,8 @@ BY_DEVICE = f"cpu:mpi,cuda:{jobs.BACKEND}"
         pytest.param(3, "brief", {"TEST_PROCESSORS": "plenty"}, id="3-blocking"),
         pytest.param(2, SMALL, {"REFCOMM_TOPOLOGY": "network", "TEST_PROCESSORS": "plenty"}, id="2-network"),
         pytest.param(3, f"{SMALL} and not checked", {"REFCOMM_CHECK": 0}, id="3-unchecked"),
+        pytest.param(3, f"{SMALL} and not unverified", {"REFCOMM_VERIFY": "all"}, id="3-verified"),
+        pytest.param(2, f"({GPU}) and not unverified", VERIFIED_ON_A_GPU, id="2-gpu-verified"),
         pytest.param(3, GPU, {"TEST_ARRAYS": "simulated", "REFCOMM_BACKEND": BY_DEVICE}, id="3-gpu-staged"),
         pytest.param(2, GPU, {"TEST_ARRAYS": "simulated-aware", "TEST_PROCESSORS": "plenty"}, id="2-gpu-direct"),
     ],

@@ -10,7 +10,7 @@ from refcomm.analysis.finding import KINDS, Finding
 from refcomm.analysis.graph import WaitGraph
 from refcomm.analysis.lines import find_swaps
 from refcomm.analysis.stalls import STALL_AGE, explain
-from refcomm.analysis.waits import Wait, known, victim_of
+from refcomm.analysis.waits import Wait, is_intercepted, known, victim_of
 from refcomm.ranks import name_ranks
 from refcomm.records import layout
 from refcomm.records.model import ALIVE, KILLED, Json, Record, Run
@@ -44,8 +44,10 @@ def diagnose(run: Run) -> list[Finding]:
     # Once the job has had a verdict, what its ranks did next is a consequence.
     troubled = {rank for rank, record in run.records.items() if record.state.get("broken")}
     broken = {name for rank in troubled for name in run.records[rank].state["broken"]} if verdicts else set()
+    # A rank that ends the job from inside a call leaves the others waiting.
+    was_stopped = is_intercepted(run) and any(verdict.kind in ("misuse", "nonfinite") for verdict in verdicts)
     stalls = []
-    for waits in graph.components():
+    for waits in () if was_stopped else graph.components():
         if roots := [wait for wait in waits if holds_up_the_program(wait) or wait.lost]:
             stalls += [
                 finding

@@ -28,7 +28,7 @@ class Course:
 
     def __init__(self, pages: tuple[Page, ...], ranks: list[int]) -> None:
         self.pages, self.ranks = pages, ranks
-        self.runs = {line for page in pages for line in set(page.lines)}
+        self.runs = {line.removeprefix(EXEMPT) for page in pages for line in set(page.lines)}
         self.sources = {source_in(line) for line in self.runs} - {UNKNOWN}
         self.calls = (pages[-1].number + pages[-1].repeats - 1) * PAGE + len(pages[-1].lines)
 
@@ -60,7 +60,9 @@ def find_swaps(run: Run) -> list[Finding]:
         for group in groups.values()
         for swap in islice(_swaps(group, _pages_by_rank(run, group)), _SWAPS_IN_A_GROUP)
     )
-    return list(found)
+    verdicts = (verdict for record in run.records.values() for verdict in record.state.get("verdicts", ()))
+    proven = {(verdict["group"], verdict["collective_seq_id"]) for verdict in verdicts}
+    return [swap for swap in found if (swap.group, swap.collective_seq_id) not in proven]
 
 
 def parting_in(run: Run, group: GroupRecord) -> str:
@@ -144,7 +146,7 @@ def _line_in(pages: Sequence[Page], seq: int) -> str:
 
 
 def _crossings(pairing: Pairing) -> tuple[bool, bool]:
-    mine, theirs = pairing.lines
+    mine, theirs = (line.removeprefix(EXEMPT) for line in pairing.lines)
     if mine in pairing.other.runs or theirs in pairing.one.runs or source_in(mine) == source_in(theirs):
         return mine in pairing.other.runs, theirs in pairing.one.runs
     is_mutual = source_in(mine) in pairing.other.sources and source_in(theirs) in pairing.one.sources

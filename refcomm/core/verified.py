@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from refcomm.buffers.blocks import HOST, Elements, Form, Space, arrays_of, copy_to
+from refcomm.buffers.cuda import Gpu
 from refcomm.buffers.device import fetch
 from refcomm.buffers.footprints import Footprint, footprint
 from refcomm.buffers.views import owners_in
@@ -147,6 +148,7 @@ class VerifiedGroup(Group):
             if results := (yield from self._show(found, outputs)):
                 if recv is not None and before is not None:
                     recv[...] = before
+                    yield from [space.fence()] if isinstance(space, Gpu) else ()
                 raise self._tracker.error_for(finite.overflowed(self.running_call(), results))
 
         return run
@@ -194,8 +196,8 @@ def _footprints(elements: Elements | None) -> list[Footprint]:
     return [] if elements is None else [*map(footprint, arrays_of(elements))]
 
 
-def _after_synchronizing(space: Any) -> Iterator[tuple[()]]:
+def _after_synchronizing(space: Space) -> Iterator[tuple[()]]:
     while True:
-        if space is not HOST:
+        if isinstance(space, Gpu):
             space.synchronize()
         yield ()

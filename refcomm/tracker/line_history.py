@@ -36,6 +36,10 @@ class LineHistory:
             self._last = lines
             del pages[_FIRST_KEPT:-_LATEST_KEPT]
 
+    def replace(self, seq: int, line: str) -> None:
+        if seq in self.recent:
+            self.recent[seq], self._shown = line, (0, [])
+
     def pages(self, calls: int) -> list[Any]:
         """Packed, up to collective number `calls`."""
         if calls != self._shown[0] and calls > 0:

@@ -122,6 +122,9 @@ class Ring:
         now = monotonic_ns()
         if failed and entry.is_open:
             entry.words[entry.base + KIND_WORD] |= 1 << layout.FAILED_BIT
+            if entry.kind == COLLECTIVE:
+                # It has mixed no values.
+                entry.counters.lines.replace(entry.seq, entry.site.lines[True])
         # Atomic to the end.
         if entry.is_open:
             entry.is_open = False

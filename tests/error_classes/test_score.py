@@ -6,39 +6,13 @@ from tests.error_classes import scoring
 
 # In mode "all", on at least one MPI.
 KNOWN_MISSES = {
-    # Arguments
-    "count_exceeds_buffer",
-    "datatype_unlike_buffer",
-    "derived_type_mismatch",
-    "wrong_datatype_layout",
-    # Buffers that MPI is using
-    "collective_buffer_written",
-    "overlapping_receives",
-    "receive_buffer_written",
-    "send_buffer_written",
-    # Leaks
-    "communicator_leak",
-    "datatype_leak",
-    "group_leak",
-    "op_leak",
-    "request_leak",
-    "window_leak",
-    # One-sided
-    "access_outside_window",
-    "conflicting_accesses",
-    "epoch_never_closed",
-    "false_fence_assertion",
-    "origin_buffer_written",
-    "target_type_mismatch",
-    "window_memory_freed",
-    # Order
     "call_before_init",
+    "conflicting_accesses",
+    "invalid_constructor_argument",
     "message_race",
     "missing_finalize",
-    # Caught only where MPI raises, which one of Open MPI and MPICH does
-    "access_without_epoch",
-    "epoch_within_epoch",
-    "invalid_constructor_argument",
+    "receive_buffer_written",
+    "window_memory_freed",
 }
 BATCHES = scoring.twin_batches(scoring.CLASSES)
 

@@ -94,7 +94,7 @@ def vectors():
     comm.Ialltoallv([table, counts], [received, rank]).Wait()
     types = [MPI.INT64_T if (rank + peer) % 2 else MPI.DOUBLE for peer in range(size)]
     layout = ([1] * size, range(0, 8 * size, 8))
-    comm.Alltoallw([np.zeros(size), layout, types], [np.zeros(size), *layout, types])
+    comm.Alltoallw([bytes(8 * size), layout, types], [bytearray(8 * size), *layout, types])
     comm.Reduce_scatter(table, part := np.zeros(rank, "i4"), counts)
     comm.Reduce_scatter_block(MPI.IN_PLACE, np.ones(2 * size))
     return table, received, part
