@@ -76,7 +76,7 @@ class Queue:
 class Call(CallRecord):
     """One that ends on its caller's stack is only its entry. One that must wait, or has raised, gets the rest."""
 
-    __slots__ = ("context", "kept", "queue", "source")
+    __slots__ = ("__weakref__", "context", "kept", "queue", "source")
     context: Context
     # None for a message.
     queue: Queue | None

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import sys
 from collections.abc import Generator, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -33,30 +33,23 @@ from refcomm.verify.loans import Seal, Use, meet
 if TYPE_CHECKING:
     from refcomm.transports.team import Team
 
-# Of a call whose Work the program has dropped: the table's reference, the loop's, and those of counting them.
-_OWN_REFERENCES = 4
-
 
 class Loans:
     """The arrays of one rank's pending calls, on all of its groups."""
 
     def __init__(self, context: Context) -> None:
         self._tracker = context.tracker
-        self._uses: dict[Call, Use] = {}
+        self._uses: WeakKeyDictionary[Call, Use] = WeakKeyDictionary()
         # For a call that works in place, and so can be checked only until it starts.
-        self.seals: dict[object, Seal] = {}
+        self.seals: WeakKeyDictionary[Call, Seal] = WeakKeyDictionary()
 
     def admit(self, counters: GroupCounters, op: str, send: Any, recv: Any, is_queued: bool, lends: bool) -> Use | None:
         """Refuse a call that overlaps a pending one. A group's collectives run in their order, and so may."""
-        for call in list(self._uses):
-            if not _holds_its_arrays(call):
-                self._uses.pop(call, None)
-                self.seals.pop(call, None)
-        if not (self._uses or lends):
+        pending = self._pending()
+        if not (pending or lends):
             return None
         subject = Subject(self._tracker.rank, counters, op, self._tracker.find_site(CALLER))
         use = Use(subject, _footprints(send), _footprints(recv))
-        pending = self._uses.copy().items()
         others = [
             other
             for call, other in pending
@@ -67,7 +60,7 @@ class Loans:
         return use
 
     def lend(self, call: Call, use: Use, send: Elements | None, space: Space, owners: object, in_place: bool) -> None:
-        awaits_input = any(meet(use.reads, other.writes) for other in self._uses.copy().values())
+        awaits_input = any(meet(use.reads, other.writes) for _, other in self._pending())
         if call.steps is not None or not use.reads:
             self._uses[call] = use
         if call.steps is None or send is None or awaits_input or call.is_done:
@@ -79,6 +72,14 @@ class Loans:
             self.seals[call] = seal
         else:
             call.steps = itertools.chain(call.steps, self.checking(seal))
+
+    def _pending(self) -> list[tuple[Call, Use]]:
+        calls = [call for reference in self._uses.keyrefs() if (call := reference())]
+        for call in calls:
+            if not _holds_its_arrays(call):
+                self._uses.pop(call, None)
+                self.seals.pop(call, None)
+        return [(call, use) for call in calls if (use := self._uses.get(call))]
 
     def checking(self, seal: Seal) -> Steps:
         """The last of a call's steps, so that its peers are not left waiting."""
@@ -116,7 +117,8 @@ class VerifiedGroup(Group):
         return partial(self._sealed, start) if "buffers" in self._checks else start
 
     def _sealed(self, start: Start, send: Any, recv: Any, blocking: bool) -> Steps:
-        seal = self._loans.seals.pop(self._queue.pending.get(self._queue.turn), None)
+        call = self._queue.pending.get(self._queue.turn)
+        seal = call and self._loans.seals.pop(call, None)
         finding = seal and seal.broken()
         yield from start(send, recv, blocking)
         if finding:
@@ -189,7 +191,7 @@ def _holds_its_arrays(call: Call) -> bool:
     """A receive that has ended does until the program knows so, or the check would depend on the sender's speed."""
     if not call.is_done or call.signature.fields["op"] != "recv" or call.error:
         return not call.is_done
-    return not (call.is_asked_about or call.has_future) and sys.getrefcount(call) > _OWN_REFERENCES
+    return not (call.is_asked_about or call.has_future)
 
 
 def _footprints(elements: Elements | None) -> list[Footprint]:

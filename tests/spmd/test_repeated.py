@@ -176,6 +176,7 @@ def test_small_sums_are_the_same_bits_everywhere_and_every_time(length, rank, si
     assert len({result for results in everyone for result in results}) == 1
 
 
+@pytest.mark.unverified("reduces infinities")
 def test_an_overflow_is_not_an_exception(size):
     with np.errstate(all="raise"):
         for _ in range(4):

@@ -103,6 +103,7 @@ def test_a_parameter_stays_as_usable_as_it_was(size):
 @pytest.mark.parametrize("dtype", oracle.FLOATS, ids=str)
 @pytest.mark.parametrize("op", ["MIN", "MAX", "SUM"])
 @pytest.mark.arrays
+@pytest.mark.unverified("reduces NaNs")
 def test_nan_and_infinity(dtype, op, rank, size):
     def special(rank):
         values = np.array([*np.arange(size) - 1.5 * rank, np.inf, -np.inf, -rank, np.inf if rank else -np.inf] * 9)

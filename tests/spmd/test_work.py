@@ -15,6 +15,7 @@ pairs = pytest.mark.mpi(min_size=2)
 
 
 @pairs
+@pytest.mark.unverified("one collective from two lines")
 def test_a_short_wait_breaks_nothing(rank, size):
     data = np.ones(3)
     if rank == 0:
@@ -36,6 +37,7 @@ def test_a_short_wait_breaks_nothing(rank, size):
 
 @pairs
 @pytest.mark.parametrize("length", [1, 600_000])
+@pytest.mark.unverified("one collective from two lines")
 def test_calls_advance_while_the_rank_blocks_in_its_own_mpi_call(length, rank, size):
     data, message = np.ones(length), np.full(length, rank)
     if rank == 0:
