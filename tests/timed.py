@@ -113,7 +113,7 @@ def _record(tracker, groups, calls, read, label):
                 spec |= {"shape": [[65536]], "label": label, "root": counters.ranks[0] if op == "broadcast" else None}
             site = {"filename": call.code.co_filename, "line": call.line, "name": call.code.co_name}
             text = layout.encode(site | {"thread_id": 1, "thread_name": "MainThread"})
-            prepared[key] = Signature(spec, 0), SimpleNamespace(text=text, position=-1, lines=lines_of(site))
+            prepared[key] = Signature(spec, 0), SimpleNamespace(text=text, position=-1, lines=[*zip(lines_of(site))])
         entry = CallRecord()
         peer, tag = (-1, -1) if kind == layout.COLLECTIVE else (call.other, 0)
         pairing = tracker.count(counters, peer, tag, layout.SENT_WORD) if kind == layout.SEND else 0

@@ -76,7 +76,7 @@ def _unpacked(distinct: tuple[str, ...], order: str) -> tuple[str, ...]:
     return tuple(map(distinct.__getitem__, places))
 
 
-def page_of(number: int, lines: Mapping[int, str], last: int) -> list[str]:
+def _page_of(number: int, lines: Mapping[int, str], last: int) -> list[str]:
     """From lines by their call's number, up to call `last`."""
     return list(map(lines.get, range(number * PAGE + 1, min(last, (number + 1) * PAGE) + 1), repeat(UNKNOWN)))
 
@@ -97,4 +97,4 @@ def pages_in(record: Record, group: str) -> list[Page]:
         unfinished = pages.pop()
         later |= enumerate(unfinished.lines, unfinished.number * PAGE + 1)
     numbers = sorted({(seq - 1) // PAGE for seq in later})
-    return pages + [Page(number, 1, tuple(page_of(number, later, max(later)))) for number in numbers]
+    return pages + [Page(number, 1, tuple(_page_of(number, later, max(later)))) for number in numbers]

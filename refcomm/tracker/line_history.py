@@ -4,32 +4,35 @@ from __future__ import annotations
 
 from typing import Any
 
-from refcomm.records.lines import PAGE, pack, page_of
+from refcomm.records.lines import PAGE, pack
 
 # The first, where ranks that fall out of step early have parted, and the latest.
 _FIRST_KEPT, _LATEST_KEPT = 16, 16
+_FULL = slice(PAGE)
 
 
 class LineHistory:
     """Like the ring it takes no lock. A page that is read while it turns is left out, and so is not known."""
 
-    __slots__ = ("_last", "_pages", "_shown", "recent")
+    __slots__ = ("_last", "_number", "_pages", "_shown", "recent")
 
     def __init__(self) -> None:
-        # By the call's number. The ring adds to it.
-        self.recent: dict[int, str] = {}
+        # The lines of page `_number` so far. The ring adds to them.
+        self.recent: list[str] = []
+        self._number = 0
         self._pages: list[list[Any]] = []
         self._last: list[str] = []
-        self._shown: tuple[int, list[Any]] = (0, [])
+        self._shown: tuple[object, list[Any]] = (None, [])
 
-    def turn_page(self, seq: int) -> None:
-        """Collective `seq` is the first of a page, and has yet to be added."""
-        if len(self.recent) < PAGE:
+    def turn_page(self) -> None:
+        number, pages, lines = self._number, self._pages, self.recent[_FULL]
+        is_full = len(lines) == PAGE
+        # Atomic to the next page's number.
+        if not is_full or number != self._number:
             return
-        fresh: dict[int, str] = {}
-        full, self.recent = self.recent, fresh
-        number, pages = seq // PAGE - 1, self._pages
-        if (lines := page_of(number, full, seq)) == self._last and sum(pages[-1][:2]) == number:
+        del self.recent[_FULL]
+        self._number += 1
+        if lines == self._last and sum(pages[-1][:2]) == number:
             pages[-1] = [pages[-1][0], pages[-1][1] + 1, *pages[-1][2:]]
         else:
             pages.append(pack(number, 1, lines))
@@ -37,13 +40,12 @@ class LineHistory:
             del pages[_FIRST_KEPT:-_LATEST_KEPT]
 
     def replace(self, seq: int, line: str) -> None:
-        if seq in self.recent:
-            self.recent[seq], self._shown = line, (0, [])
+        if 0 <= (index := seq - 1 - self._number * PAGE) < len(self.recent):
+            self.recent[index] = line
 
     def pages(self, calls: int) -> list[Any]:
         """Packed, up to collective number `calls`."""
-        if calls != self._shown[0] and calls > 0:
-            number, recent = (calls - 1) // PAGE, self.recent.copy()
-            full = [page for page in self._pages if page[0] + page[1] <= number]
-            self._shown = calls * (calls in recent), [*full, pack(number, 1, page_of(number, recent, calls))]
+        number, lines = self._number, self.recent[: max(0, min(PAGE, calls - self._number * PAGE))]
+        if number == self._number and (number, lines) != self._shown[0]:
+            self._shown = (number, lines), [*self._pages, *([pack(number, 1, lines)] if lines else [])]
         return self._shown[1]

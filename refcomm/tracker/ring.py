@@ -68,8 +68,8 @@ class Ring:
             self._renew_texts(signature, site)
         if collective := kind == COLLECTIVE:
             pairing = signature.balance
-            if not counters.collectives % PAGE:
-                counters.lines.turn_page(counters.collectives + 1)
+            if len(lines := counters.lines.recent) >= PAGE:
+                counters.lines.turn_page()
         message = not (collective or batch)
         while True:
             # Atomic to the return.
@@ -86,8 +86,9 @@ class Ring:
                 entry.site = site
                 entry.is_open = True
                 self._open[base] = entry
-                if collective:
-                    counters.lines.recent[entry.seq] = site.lines[signature.is_exempt]
+                if collective and entry.seq:
+                    # Unlike `append`, this is no call.
+                    lines += site.lines[signature.is_exempt]
                 _write_entry(
                     words, 8 * base, serial, now, entry.seq, batch or messages, op_id, pairing, signature.fingerprint,
                     signature.position, site.position, peer, tag, counters.pg_id, kind, mode, serial,
@@ -124,7 +125,7 @@ class Ring:
             entry.words[entry.base + KIND_WORD] |= 1 << layout.FAILED_BIT
             if entry.kind == COLLECTIVE:
                 # It has mixed no values.
-                entry.counters.lines.replace(entry.seq, entry.site.lines[True])
+                entry.counters.lines.replace(entry.seq, entry.site.lines[True][0])
         # Atomic to the end.
         if entry.is_open:
             entry.is_open = False
@@ -138,6 +139,8 @@ class Ring:
         """Take back a call that was refused before any other rank could see it."""
         counters, is_collective = entry.counters, entry.kind == COLLECTIVE
         self._words[counters.row + SENT_WORD] = counters.collectives = counters.collectives - is_collective
+        if is_collective:
+            del counters.lines.recent[-1:]
         self.end(entry)
         row_of(entry)[:] = _blank()
 

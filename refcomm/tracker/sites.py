@@ -70,7 +70,7 @@ class Site:
     def _show(self, frame: Frame) -> None:
         self.frame, self.place = frame, place(frame).encode(errors="replace")[:120]
         self.text, self.position = layout.encode(frame | self._about), -1
-        self.lines = lines_of(frame | self._about)
+        self.lines = [(line,) for line in lines_of(frame | self._about)]
 
 
 class Sites:
@@ -146,7 +146,7 @@ def users_lines(site: Site) -> str | None:
         elif lines and is_own(filename):
             break
     # A thread that C++ has started runs nothing but callbacks.
-    if not site.lines[0] or isinstance(threading.current_thread(), threading._DummyThread):
+    if not site.lines[0][0] or isinstance(threading.current_thread(), threading._DummyThread):
         return None
     own = file_and_line(site.frame)
     return " < ".join(lines[lines.index(own) :] if own in lines else [own])

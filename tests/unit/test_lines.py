@@ -16,10 +16,10 @@ def course(letters):
 
 def history_of(lines):
     history = LineHistory()
-    for seq, line in enumerate(lines, 1):
-        if seq % PAGE == 1:
-            history.turn_page(seq)
-        history.recent[seq] = line
+    for line in lines:
+        if len(history.recent) >= PAGE:
+            history.turn_page()
+        history.recent.append(line)
     return unpack(history.pages(len(lines)))
 
 
