@@ -1,6 +1,6 @@
 """Run other projects' MPI programs with and without `refcomm run`, and compare.
 
-python scripts/run_outside_programs.py [--ranks N] [NAME ...]
+python scripts/run_outside_programs.py [--ranks N] [--verify CHECKS] [NAME ...]
 
 Each must give the same results, raise no alarm, and have calls tracked. They are downloaded to build/outside.
 """
@@ -98,11 +98,11 @@ ON_LIBRARIES = {"petsc4py-tests": petsc4py_tests, "h5py-tests": h5py_tests}
 KNOWN = PROGRAMS | ON_LIBRARIES
 
 
-def compare(name, ranks):
+def compare(name, ranks, checks):
     """What is wrong, if anything is."""
     arguments, pattern = KNOWN[name]()
     results = []
-    for way, lead in (("plain", []), ("tracked", ["-m", "refcomm", "run"])):
+    for way, lead in (("plain", []), ("tracked", ["-m", "refcomm", "run", "--verify", checks])):
         folder = FOLDER / "runs" / f"{name}-{way}"
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
@@ -123,6 +123,7 @@ def compare(name, ranks):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--verify", default="", metavar="CHECKS")
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of: {', '.join(KNOWN)}")
     options = parser.parse_args()
     if unknown := set(options.names) - set(KNOWN):
@@ -130,7 +131,7 @@ def main():
     FOLDER.mkdir(parents=True, exist_ok=True)
     failed = False
     for name in options.names or PROGRAMS:
-        if problem := compare(name, options.ranks):
+        if problem := compare(name, options.ranks, options.verify):
             failed = True
             print(f"{name}: FAILED; see {FOLDER / 'runs'}\n{problem}", flush=True)
     return failed

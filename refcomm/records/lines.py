@@ -34,8 +34,8 @@ class Page(NamedTuple):
 
 
 def is_exempt(fields: Json) -> bool:
-    """Whether a call has a root or a label, or moves no data."""
-    return fields.get("label") is not None or not _moves_data_without_a_root(fields.get("op", ""))
+    """Whether a call has a root or a label, moves no data, or is between two groups with their own roles."""
+    return fields.get("label") is not None or "inter" in fields or not _moves_data_without_a_root(fields.get("op", ""))
 
 
 @lru_cache(maxsize=256)

@@ -48,6 +48,7 @@ class Spec:
 
     # The calls of an mpi4py program.
     typed: bool = False
+    inter: bool = False
     bytes: int | None = None
     other_buffer: tuple[str, int, int] | None = None
     to: Transfers | None = None

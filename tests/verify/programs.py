@@ -1,5 +1,6 @@
 """Plain mpi4py programs that give wrong numbers, and what only looks like one: programs.py NAME."""
 
+import array
 import gc
 import sys
 import time
@@ -14,8 +15,8 @@ last = rank == size - 1
 
 
 def total(value):
-    comm.Allreduce(MPI.IN_PLACE, array := np.array([value]))  # at: helper
-    return array[0]
+    comm.Allreduce(MPI.IN_PLACE, values := np.array([value]))  # at: helper
+    return values[0]
 
 
 def swapped_once_in_a_long_run():
@@ -155,8 +156,8 @@ def dropped_requests():
     buffers = []
 
     def filled(value):
-        buffers.append(weakref.ref(array := np.full(50_000, float(value))))
-        return array
+        buffers.append(weakref.ref(values := np.full(50_000, float(value))))
+        return values
 
     result, gate = np.zeros(50_000), comm.Dup()
     if rank == 0:
@@ -188,6 +189,12 @@ def fixed_roles():
         else:
             comm.bcast(None, root)
             comm.Barrier()
+    sides = comm.Split(rank % 2).Create_intercomm(0, comm, 1 - rank % 2)
+    for side in range(2):
+        if side == rank % 2:
+            sides.allgather(rank)
+        else:
+            sides.allgather(None)
     for _ in range(3):
         if rank == 0:
             comm.allreduce(0)
@@ -219,6 +226,7 @@ def look_alikes():
     comm.Allgather(MPI.IN_PLACE, whole)
     comm.Allreduce(MPI.IN_PLACE, np.array([np.inf]), MPI.MIN)
     assert comm.allreduce(-np.inf, MPI.MAX) < 0
+    comm.Sendrecv([array.array("d"), 0, MPI.DOUBLE], right, recvbuf=[array.array("d"), 0, MPI.DOUBLE])
     comm.Sendrecv_replace(whole, right, source=left)
     comm.Send([np.full(1, np.nan), 9, MPI.DOUBLE], MPI.PROC_NULL)
     # A buffer is the program's again after a flush.

@@ -112,7 +112,9 @@ class Description:
             low, length = footprint(owner).low, owner.nbytes
         else:
             return None
-        return low - self.address, low + length - self.address
+        # An empty buffer may point anywhere.
+        is_inside = low <= self.address <= self.address + self.length <= low + length
+        return (low - self.address, low + length - self.address) if is_inside else None
 
     def regions(self) -> list[Region]:
         """One for each piece that is used, but for those with gaps that are too large to list."""

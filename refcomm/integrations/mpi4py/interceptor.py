@@ -68,8 +68,7 @@ class Interceptor:
             if len(group.plans) >= _PLANS_KEPT:
                 group.plans.clear()
             signature, site = Signature(describe(), group.rank), site.through(via) if via else site
-            # The two sides of an intercommunicator have their own roles.
-            by_lines = self._checks_lines and not signature.is_exempt and not group.is_inter
+            by_lines = self._checks_lines and not signature.is_exempt
             plan = group.plans[key] = (CallByLines if by_lines else KnownCall)(
                 self.tracker, group, signature, site, mode, kind
             )

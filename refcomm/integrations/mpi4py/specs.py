@@ -122,7 +122,7 @@ def describe(call: Collective, summary: Summary, group: Communicator, comm: Any)
         spec["unseen"] = "waits for the other group too"
     if group.is_inter:
         # The two sides pass different roots and counts, and some ranks pass nothing of significance.
-        return spec
+        return spec | {"inter": True}
     send, receive, op, root = summary
     if op is not None:
         spec["reduce_op"] = OP_NAMES.get(op, "user-defined")
