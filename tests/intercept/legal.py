@@ -84,6 +84,18 @@ def ignored_arguments():
 
 
 @case
+def statuses_of_persistent_requests():
+    pair = [comm.Send_init(np.ones(2), rank, 7), comm.Recv_init(np.zeros(2), rank, MPI.ANY_TAG)]
+    MPI.Prequest.Startall(pair)
+    MPI.Request.Waitall(pair, statuses := [])
+    MPI.Prequest.Startall(pair)
+    order = sorted(MPI.Request.Waitany(pair) for _ in pair)
+    for request in pair:
+        request.Free()
+    return order, statuses[1].tag, statuses[1].Get_count()
+
+
+@case
 def vectors():
     counts = np.arange(size)
     own, table = np.full(rank, rank, "i4") if rank else np.array([]), np.zeros(counts.sum(), "i4")

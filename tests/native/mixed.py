@@ -161,9 +161,11 @@ def messages():
         until("Test", out(request), flag, IGNORE, done=flag.item)
     c("Send_init", data, 1, INT, right, 5, world, requests)
     c("Recv_init", room, 1, INT, left, 5, world, requests[1:])
-    for _ in range(2):
+    statuses = np.zeros((2, MPI._sizeof(MPI.Status) // 4), np.int32)
+    for wanted in (IGNORE, statuses):
         c("Startall", 2, requests)
-        c("Waitall", 2, requests, IGNORE)
+        c("Waitall", 2, requests, wanted)
+    assert 5 in statuses[1], "the tag"
     c("Request_free", requests)
     c("Request_free", requests[1:])
     c("Sendrecv", data, 1, INT, right, 6, room, 2, INT, left, MPI.ANY_TAG, world, statuses)

@@ -32,7 +32,7 @@ _SWEEP_EVERY = 2_000_000
 _OWN_REFERENCES = 2
 _free = original(MPI.Request, "Free")
 _Grequest = MPI.Grequest
-_is_complete: Callable[[Any], bool] = original(MPI.Request, "Get_status")
+_is_complete: Callable[[Any, Any], bool] = original(MPI.Request, "Get_status")
 
 
 class PendingRequests:
@@ -199,12 +199,19 @@ class PendingRequests:
         self._limit = max(_MANY, 2 * len(self.by_handle))
 
 
-def is_over(request: Any) -> bool:
-    """Asks without completing the request, so that its result or error is left for the program's own call."""
+def is_over(request: Any, status: Any = None) -> bool:
+    """Asks without completing the request, so that its result or error is left for the program's own call.
+
+    MPICH 5.0 does complete a persistent one. The program's call then finds it inactive, and needs this `status`.
+    """
     try:
-        return isinstance(request, _Grequest) or _is_complete(request)
+        return isinstance(request, _Grequest) or _is_complete(request, status)
     except MPI.Exception:
         return True
+
+
+def restore_status(status: Any, address: int) -> None:
+    ctypes.memmove(address, MPI._addressof(status), MPI._sizeof(MPI.Status))
 
 
 def _origin(plan: KnownCall) -> tuple[str, bytes]:

@@ -11,12 +11,12 @@ from mpi4py import MPI
 
 from refcomm.integrations.mpi4py.calls import TrackedCall
 from refcomm.integrations.mpi4py.interceptor import Interceptor
-from refcomm.integrations.mpi4py.pending import PendingRequests, is_over
+from refcomm.integrations.mpi4py.pending import PendingRequests, is_over, restore_status
 from refcomm.records.layout import BLOCKED, UNWATCHED
 from refcomm.transports.patching import Method, patch, renamed
 from refcomm.verify.loans import Loan
 
-_Request = MPI.Request
+_Request, _Prequest = MPI.Request, MPI.Prequest
 
 
 def install(interceptor: Interceptor, pending: PendingRequests) -> None:
@@ -49,7 +49,9 @@ class _RequestWrappers:
         def wait(request: Any, status: Any = None) -> Any:
             entry = pending.take(request, request.handle)
             if entry is None:
-                if not request or is_over(request):
+                if not request or (
+                    request.handle in pending.persistent if isinstance(request, _Prequest) else is_over(request)
+                ):
                     return method(request, status)
                 return self._interceptor.unseen(name, method, (request, status), {})
             if status is None and entry.needs_status:
@@ -117,12 +119,18 @@ class _RequestWrappers:
                     status = MPI.Status() if form == "any" else []
             try:
                 if waits and form != "all":
-                    result = self._await_any(name, requests, taken, partial(method, cls, requests, status))
+                    result = self._await_any(name, form, requests, taken, partial(method, cls, requests, status))
                 else:
                     # Inside Waitall, a request that is complete would look like one that holds the rank up.
+                    seen = {}
                     for index in range(len(taken) * waits):
-                        await_request(name, requests[index], taken[index])
+                        if status is not None and isinstance(requests[index], _Prequest):
+                            seen[index] = MPI.Status()
+                        await_request(name, requests[index], taken[index], seen.get(index))
                     result = method(cls, requests, status)
+                    for index in seen:
+                        if (slot := _status_at(status, index)) is not None:
+                            restore_status(seen[index], MPI._addressof(slot))
             except BaseException as error:
                 for request, entry in zip(requests, taken, strict=True):
                     if entry is not None:
@@ -186,23 +194,24 @@ class _RequestWrappers:
                     entry.note_poll()
                 self._pending.by_handle[request.handle] = entry
 
-    def _await(self, name: str, request: Any, entry: TrackedCall | None) -> None:
+    def _await(self, name: str, request: Any, entry: TrackedCall | None, status: Any) -> None:
         """Wait until a request is complete, and leave it to the program's own call to complete."""
-        if is_over(request) or not self._interceptor.is_active:
+        if is_over(request, status):
             return
-        waited = entry or self._interceptor.begin_unseen(name)
-        self._watch(waited, BLOCKED, True)
+        waited = entry or (self._interceptor.begin_unseen(name) if self._interceptor.is_active else None)
+        if waited:
+            self._watch(waited, BLOCKED, True)
         try:
-            while not is_over(request):
+            while not is_over(request, status):
                 pass
         finally:
             if entry:
                 self._watch(entry, UNWATCHED)
-            else:
+            elif waited:
                 self._interceptor.tracker.end(waited)
 
     def _await_any(
-        self, name: str, requests: Sequence[Any], taken: list[TrackedCall | None], wait: Callable[[], Any]
+        self, name: str, form: str, requests: Sequence[Any], taken: list[TrackedCall | None], wait: Callable[[], Any]
     ) -> Any:
         entries = list(filter(None, taken))
         others = any(entry.cancelled if entry else request for request, entry in zip(requests, taken, strict=True))
@@ -210,12 +219,14 @@ class _RequestWrappers:
         unseen = self._interceptor.begin_unseen(name) if others and self._interceptor.is_active else None
         for entry in entries:
             self._watch(entry, BLOCKED, True)
+        completed: Sequence[int] = ()
         try:
-            return wait()
+            completed = _completed(form, True, result := wait(), len(taken))
+            return result
         finally:
             # Whichever has ended the wait goes last, or the watchdog could see a hopeless request without it.
-            for _, done in sorted(zip(requests, taken, strict=True), key=lambda pair: not pair[0] or is_over(pair[0])):
-                if done is not None:
+            for index in (*set(range(len(taken))).difference(completed), *completed):
+                if (done := taken[index]) is not None:
                     self._watch(done, UNWATCHED)
             if unseen:
                 self._interceptor.tracker.end(unseen)

@@ -11,9 +11,11 @@ from threading import get_ident
 from mpi4py import MPI
 
 from refcomm.integrations.mpi4py.calls import TrackedCall
-from refcomm.integrations.mpi4py.pending import is_over
+from refcomm.integrations.mpi4py.pending import is_over, restore_status
 from refcomm.integrations.native.gates import Before
 from refcomm.integrations.native.hooks.abi import (
+    LAST_IGNORE,
+    STATUS_BYTES,
     UNSIGNED,
     read_counts,
     read_handle,
@@ -42,14 +44,18 @@ class _Completion:
     def waitall(self, count: int, requests: int, statuses: int) -> After | None:
         """Inside MPI_Waitall, a request that is complete would look like one that holds the rank up."""
         handles, take = read_handles(requests, count), self._pending.by_handle.pop
-        taken, has_others = [], False
+        taken: list[TrackedCall | None] = []
+        has_others, seen = False, {}
         for handle in handles:
+            status = None
+            if statuses > LAST_IGNORE and handle in self._pending.persistent and handle in self._pending.by_handle:
+                status = seen[statuses + len(taken) * STATUS_BYTES] = MPI.Status()
             taken.append(entry := take(handle, None))
             if entry is None:
                 has_others |= self._is_unknown(handle)
-            elif not is_over(request := _request(handle)):
+            elif not is_over(request := _request(handle), status):
                 self._block(entry)
-                while not is_over(request):
+                while not is_over(request, status):
                     pass
                 self._tracker.watch(entry, UNWATCHED)
         unseen = self._call.unseen(has_others)
@@ -57,6 +63,8 @@ class _Completion:
         def after(error: int) -> None:
             if unseen is not None:
                 unseen(error)
+            for address, status in () if error else seen.items():
+                restore_status(status, address)
             self._settle(error, handles, taken, range(len(taken)), statuses)
 
         return after
