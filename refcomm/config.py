@@ -88,7 +88,8 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         backend=backend,
         timeout=duration("REFCOMM_TIMEOUT", Settings.timeout),
         warn_after=duration("REFCOMM_WARN_AFTER", Settings.warn_after),
-        check=check,
+        # Lines are compared as a part of the check.
+        check=check or "lines" in verify,
         verify=verify,
         suspects=suspects,
         directory=expanded(directory or given.get("REFCOMM_DIR") or Settings.directory, "REFCOMM_DIR"),

@@ -39,15 +39,16 @@ def diagnose(run: Run) -> list[Finding]:
     mismatches = history.find_mismatches(run)
     verdicts = _recorded_verdicts(run)
     findings = _distinct([*mismatches, *verdicts])
+    if is_intercepted(run) and any(verdict.kind in ("misuse", "nonfinite") for verdict in verdicts):
+        # That rank has ended the job from inside a call, and what became of the others follows from it.
+        return findings
 
     graph = wait_graph(run)
     # Once the job has had a verdict, what its ranks did next is a consequence.
     troubled = {rank for rank, record in run.records.items() if record.state.get("broken")}
     broken = {name for rank in troubled for name in run.records[rank].state["broken"]} if verdicts else set()
-    # A rank that ends the job from inside a call leaves the others waiting.
-    was_stopped = is_intercepted(run) and any(verdict.kind in ("misuse", "nonfinite") for verdict in verdicts)
     stalls = []
-    for waits in () if was_stopped else graph.components():
+    for waits in graph.components():
         if roots := [wait for wait in waits if holds_up_the_program(wait) or wait.lost]:
             stalls += [
                 finding

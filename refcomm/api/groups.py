@@ -50,8 +50,6 @@ def init_process_group(
     `group_name`, `pg_options` and `device_id` are accepted and have no effect.
     """
     settings = read_settings()
-    # Lines are compared as a part of the check.
-    settings = replace(settings, check=settings.check or "lines" in settings.verify)
     if backend is not None:
         backends_by_device(backend)
         settings = replace(settings, backend=backend.lower())

@@ -38,13 +38,9 @@ def _bind(group: Group) -> Start:
             return
         call = group.running_call()
         everyones = [row.tobytes().hex() for row in digests.reshape(group.size, -1)]
-        exchange = replica.compare(everyones, call, f"of {label} at" if label else "at")
-        try:
-            document = next(exchange)
-            while True:
-                document = exchange.send((yield from group.team.share(document)))
-        except StopIteration as done:
-            finding = done.value
-        raise group.context.tracker.error_for(finding)
+        if finding := (
+            yield from replica.compare(everyones, call, f"of {label} at" if label else "at", group.team.share)
+        ):
+            raise group.context.tracker.error_for(finding)
 
     return run

@@ -172,7 +172,7 @@ class _VerifiedPointToPoint(PointToPoint):
     ) -> Call:  # fmt: skip
         use, (send, recv) = None, (data, None) if op.reads else (None, data)
         if form and "buffers" in self._checks:
-            use = self._loans.admit(self._counters, op.name, send, recv, False, async_op)
+            use = self._loans.admit(self._counters, "i" * async_op + op.name, send, recv, False, async_op)
         if form and "finite" in self._checks and op.reads and form[0].name in finite.FLOATS:
             self._expect_finite(form, data, owner)
         call = super().run(op, form, data, owner, peer, tag, async_op, batch)

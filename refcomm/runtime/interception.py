@@ -74,6 +74,10 @@ class Interception(Policy):
             say(verdict_text(finding, self.tracker.folder_name))
         abort_job(at_once=speaks)
 
+    def end_for(self, finding: Finding | None) -> None:
+        if finding:
+            self.end_job(finding)
+
     def report_misuse(self, finding: Finding) -> None:
         """For one that is probably a bug, and under the `buffers` check an error."""
         if "buffers" in self.settings.verify:

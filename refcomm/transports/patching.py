@@ -31,6 +31,13 @@ def patch(cls: type, name: str, wrap: Callable[..., Method], *details: Any) -> N
     replace_member(cls, name, classmethod(wrapper) if isinstance(vars(cls)[name], classmethod) else wrapper)
 
 
+def patch_round(cls: type, name: str, wrap: Callable[..., Method], *details: Any) -> None:
+    """As `patch`, but round any earlier wrapper."""
+    if (member := vars(cls).get(name)) is not None:
+        wrapper = functools.wraps(original(cls, name))(wrap(getattr(member, "__func__", member), *details))
+        replace_member(cls, name, type(member)(wrapper) if isinstance(member, (classmethod, staticmethod)) else wrapper)
+
+
 def replace_member(cls: type, name: str, member: object) -> None:
     (members,) = gc.get_referents(vars(cls))
     members[name] = member

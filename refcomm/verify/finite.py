@@ -23,7 +23,8 @@ FLOATS = {
     **{"float16": (2, 5), "bfloat16": (2, 8), "float32": (4, 8), "float64": (8, 11)},
     **{"complex64": (4, 8), "complex128": (8, 11)},
 }
-_ORDERING = ("MIN", "MAX", "MINLOC", "MAXLOC")
+# An op of the user's may be Python's own `min`.
+_ORDERING = ("MIN", "MAX", "MINLOC", "MAXLOC", "user-defined")
 _SUMS, _PRODUCTS = ("SUM", "AVG"), ("PRODUCT", "PROD", "PREMUL_SUM")
 
 
@@ -56,6 +57,11 @@ def scan(values: Array, dtype: str, reduce_op: str | None = None, ranks: int = 1
 
 def can_overflow(reduce_op: str | None) -> bool:
     return reduce_op in (*_SUMS, *_PRODUCTS)
+
+
+def must_scan_result(call: Subject, reduce_op: str | None, has_large_values: bool) -> bool:
+    """Where the ranks do not compare what they have found. Only in an all_reduce does every rank get every sum."""
+    return has_large_values or (can_overflow(reduce_op) and "allreduce" not in call.op.lower().replace("_", ""))
 
 
 @lru_cache(maxsize=len(FLOATS))

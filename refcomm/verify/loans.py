@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -29,15 +29,22 @@ class Memory(Protocol):
     def surely_meets(self, other: Any) -> bool: ...
 
 
-class Use(NamedTuple):
+class Use:
     """What one call reads and writes."""
 
-    call: Subject
-    reads: Sequence[Memory]
-    writes: Sequence[Memory]
+    def __init__(self, call: Subject, reads: Sequence[Memory] = (), writes: Sequence[Memory] = ()) -> None:
+        self.call, self.reads, self.writes = call, reads, writes
+        self._low, self._high = _bounds([*reads, *writes])
+        self._first_written, self._end_written = _bounds(writes)
 
     def overlap(self, pending: Iterable[Use]) -> Finding | None:
-        for other in pending:
+        low, high, first, end = self._low, self._high, self._first_written, self._end_written
+        near = [
+            other
+            for other in pending
+            if (first < other._high and other._low < end) or (low < other._end_written and other._first_written < high)
+        ]
+        for other in near:
             for own, theirs, verbs in (
                 (self.writes, other.writes, ("writes to", "writes to")),
                 (self.writes, other.reads, ("writes to", "reads")),
@@ -65,9 +72,13 @@ class Seal:
 class Loan:
     """The buffers of a pending call, under a check. `loans` has all that are open."""
 
-    def __init__(self, loans: dict[Loan, Use], use: Use, checks: list[Callable[[], None]], buffers: object) -> None:
+    def __init__(
+        self, loans: dict[Loan, Use], use: Use, checks: list[Callable[[], object]], buffers: object,
+        on_truncation: Callable[[], object] = tuple,
+    ) -> None:  # fmt: skip
         # The buffers are kept, so that no other array comes to lie at their address.
         self._loans, self._checks, self._buffers = loans, checks, buffers
+        self.on_truncation = on_truncation
         loans[self] = use
 
     def let_go(self) -> None:
@@ -76,7 +87,7 @@ class Loan:
 
     def end(self, is_complete: bool = True) -> None:
         self.let_go()
-        checks, self._checks = self._checks, []
+        checks, self._checks, self._buffers = self._checks, [], None
         for check in checks if is_complete else ():
             check()
 
@@ -85,6 +96,10 @@ def meet(own: Sequence[Memory], theirs: Sequence[Memory]) -> bool:
     return any(
         one.low < other.high and other.low < one.high and one.surely_meets(other) for one in own for other in theirs
     )
+
+
+def _bounds(parts: Sequence[Memory]) -> tuple[int, int]:
+    return min((part.low for part in parts), default=0), max((part.high for part in parts), default=0)
 
 
 def checksum(values: Array) -> int:

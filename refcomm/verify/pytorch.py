@@ -24,8 +24,17 @@ def expects_overflow() -> bool:
 
 def follow_scalers() -> None:
     """If the program has imported PyTorch."""
-    if "torch" in sys.modules:
-        _follow(sys.modules["torch"].amp.GradScaler)
+    if "torch" not in sys.modules:
+        return
+    base = sys.modules["torch"].amp.GradScaler
+
+    def follow_subclass(cls: Any, /, **options: Any) -> None:
+        super(base, cls).__init_subclass__(**options)
+        _follow(cls)
+
+    # FSDP has a scaler of its own, which may be imported later.
+    base.__init_subclass__ = classmethod(follow_subclass)
+    _follow(base)
 
 
 def _follow(cls: Any) -> None:
@@ -38,8 +47,6 @@ def _follow(cls: Any) -> None:
             return scale(scaler, outputs)
 
         cls.scale = noted
-    # FSDP has a scaler of its own, which may be imported later.
-    cls.__init_subclass__ = classmethod(_follow)
     for subclass in cls.__subclasses__():
         _follow(subclass)
 

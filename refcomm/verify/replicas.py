@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import struct
 from collections import defaultdict
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, NamedTuple, cast
@@ -23,11 +23,11 @@ from refcomm.ranks import name_ranks
 from refcomm.records.frames import file_and_line, place
 from refcomm.verify.calls import Subject
 
-# Yields a JSON document, and is sent those of all the ranks, in their order.
-Exchange = Generator[Any, list[Any], "Finding | None"]
+# Gives every rank's JSON document, in their order, after yielding whatever it has to wait for.
+Share = Callable[[Any], Generator[Any, None, list[Any]]]
 
 _PIECES = 256
-_DEEPEST = 100
+_DEEPEST = _LONGEST_SHOWN = 100
 
 
 class Entry(NamedTuple):
@@ -55,7 +55,9 @@ class Replica:
         ]
         self.digest = _digest("".join(self._digests).encode())
 
-    def compare(self, digests: Sequence[str], call: Subject, lead: str) -> Exchange:
+    def compare(
+        self, digests: Sequence[str], call: Subject, lead: str, share: Share
+    ) -> Generator[Any, None, Finding | None]:
         """Given every rank's digest, narrow a difference down. One rank of each of the two largest camps speaks."""
         camps, ranks, rank, site = defaultdict(list), call.counters.ranks, call.rank, call.site.frame
         for member, digest in zip(ranks, digests, strict=True):
@@ -65,8 +67,8 @@ class Replica:
         usual, odd = sorted(camps.values(), key=lambda camp: -len(camp))[:2]
         places, speaks = (ranks.index(odd[0]), ranks.index(usual[0])), rank in (odd[0], usual[0])
 
-        def ask(own: Any) -> Generator[Any, list[Any], list[Any]]:
-            shown = yield own if speaks else None
+        def ask(own: Any) -> Generator[Any, None, list[Any]]:
+            shown = yield from share(own if speaks else None)
             return [shown[at] for at in places]
 
         index = _first_difference(*(yield from ask(self._digests)))
@@ -75,7 +77,12 @@ class Replica:
             [entry and [entry.path, wording.clip(entry.about)], entry and _digest(repr(entry[:2]).encode()), site]
         )
         texts = [f"{head[0] or 'the value'} is {head[1]}" if head else "has no more entries" for head, _, _ in heads]
-        if heads[0][1] == heads[1][1]:
+        paths = [head[0] if head else "" for head, _, _ in heads]
+        if paths[0] != paths[1]:
+            # One side has come to the end of a list or a dict, or to a later key.
+            extra = max(paths) if max(paths).startswith(min(paths)) else min(paths)
+            texts = [text if path == extra else f"has no {extra}" for text, path in zip(texts, paths, strict=True)]
+        elif heads[0][1] == heads[1][1]:
             values = entry.host_values() if entry and speaks else np.empty(0)
             low, high = 0, (yield from ask(len(values)))[0]
             while high - low > 1:
@@ -107,6 +114,12 @@ def _entries(value: Any, path: str, depth: int = 0) -> Iterator[Entry]:
         # Not every NaN has the same bits.
         bits = f" ({struct.pack('>dd', value.real, value.imag).hex()})" * (value != value)
         yield Entry(path, f"{value!r}{bits}")
+    elif isinstance(value, int) and value.bit_length() > 64:
+        # Python refuses to write a very long number in decimal.
+        yield Entry(path, hex(value))
+    elif isinstance(value, (str, bytes)) and len(value) > _LONGEST_SHOWN:
+        letters = np.frombuffer(value, "S1") if isinstance(value, bytes) else np.array([value]).view("U1")
+        yield Entry(path, f"{type(value).__name__} of length {len(value)}", letters, (len(value),))
     elif value is None or isinstance(value, (int, str, bytes)):
         yield Entry(path, repr(value))
     elif isinstance(value, (Mapping, list, tuple)):
@@ -133,12 +146,14 @@ def _entries(value: Any, path: str, depth: int = 0) -> Iterator[Entry]:
             dtype, shape, _, _ = view(value, f"value{path}", False)[0]
         except TypeError as error:
             expected = "arrays, numbers, strings, and lists and dicts of them"
-            raise TypeError(f"value{path}: expected {expected}, got {type(value).__name__}") from error
+            raise TypeError(f"value{path}: expected {expected}, got {type(value).__name__} ({error})") from None
         yield Entry(path, f"{dtype.name}{list(shape)}", value, shape)
 
 
 def _key_text(key: Any) -> str:
     """Not just any `repr`, which may have an address in it."""
+    if isinstance(key, str):
+        return repr(key)
     entries = list(_entries(key, ""))
     return entries[0].about if len(entries) == 1 else f"({', '.join(entry.about for entry in entries[:-1])})"
 

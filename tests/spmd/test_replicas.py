@@ -32,6 +32,8 @@ def test_only_the_logical_value_counts(rank):
         (1, 1.0, "is 1.0"),
         ({"lr": 1, "name": "a"}, {"lr": 1, "name": "b"}, "['name'] is 'b'"),
         ({"a": 1}, {"a": 1, "b": 2}, "['b'] is 2"),
+        ({"a": 1, "b": 2, "c": 3}, {"a": 1, "c": 3}, "has no ['b']"),
+        ("a" * 500 + "b", "a" * 500 + "c", "[500] is c"),
         ([[], [1]], [[1], []], "[0][0] is 1"),
         (np.zeros(3), np.zeros(3, np.float32), "float32[3]"),
         (np.zeros((2, 3)), np.zeros((3, 2)), "float64[3, 2]"),

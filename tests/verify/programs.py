@@ -136,6 +136,19 @@ def changes_a_sent_column():
         comm.Recv(np.zeros(4), 0)
 
 
+def shifts_in_one_array():
+    values = np.ones(9)
+    comm.Sendrecv(values[:-1], rank, recvbuf=values[1:] if last else np.zeros(8))  # at: shift
+
+
+def two_arrays_by_their_addresses():
+    one, other = np.ones(2), np.full(2, rank)
+    offsets = [0, MPI.Get_address(other) - MPI.Get_address(one)]
+    both = MPI.Datatype.Create_struct([2, 2], offsets, [MPI.DOUBLE, MPI.INT64_T]).Commit()
+    comm.Bcast([one, 1, both])  # at: addresses
+    assert not other.any()
+
+
 def nan_in_a_matrix():
     for step in range(5):
         values = np.ones((3, 4))
@@ -179,6 +192,43 @@ def dropped_requests():
     while any(buffer() is not None for buffer in buffers):
         time.sleep(0.01)
         comm.Isend(b"", rank, 9).Wait(comm.Recv(bytearray(), rank, 9))
+
+
+def requests_that_leave_mpi4pys_sight():
+    class Copy(MPI.Request):
+        pass
+
+    other = comm.Dup()
+    if rank == 0:
+        other.Isend(np.ones(50_000), 1).Free()
+        request = other.Send_init(np.full(50_000, 2.0), 1)
+        request.Start()
+        request.Free()
+        del request
+        assert [np.zeros(50_000) for _ in range(4)]
+    comm.Barrier()
+    for value in (1, 2) if rank == 1 else ():
+        other.Recv(values := np.zeros(50_000), 0)
+        assert set(values) == {value}
+    other.Disconnect()
+    file = MPI.File.Open(MPI.COMM_SELF, f"file{rank}", MPI.MODE_CREATE | MPI.MODE_RDWR)
+    for _ in range(3):
+        Copy(file.Iwrite_at(0, np.ones(4))).Wait()
+        time.sleep(0.01)
+    file.Close()
+
+
+def reads_too_much_of_a_file():
+    file = MPI.File.Open(MPI.COMM_SELF, __file__)
+    file.Read_at(0, [np.zeros(4), 400 if last else 4, MPI.DOUBLE])  # at: file
+
+
+def nan_in_a_persistent_collective():
+    request = comm.Allreduce_init(values := np.ones(2), np.zeros(2))  # at: init
+    for _ in range(3):
+        request.Start()
+        request.Wait()
+        values[1] = np.nan if last else 1
 
 
 def fixed_roles():
@@ -229,6 +279,22 @@ def look_alikes():
     comm.Sendrecv([array.array("d"), 0, MPI.DOUBLE], right, recvbuf=[array.array("d"), 0, MPI.DOUBLE])
     comm.Sendrecv_replace(whole, right, source=left)
     comm.Send([np.full(1, np.nan), 9, MPI.DOUBLE], MPI.PROC_NULL)
+    whole[:] = [np.nan, *range(1, size)]
+    comm.Scatter(whole, np.zeros(1) if rank else MPI.IN_PLACE)
+    # One helper for two transpositions, an empty message of another type, and a datatype that is freed early.
+    for shape in ((2, 3), (3, 2)):
+        comm.Sendrecv(np.ones(shape, order="F"), right, 1, np.ones(shape[::-1]), left)
+    pair = MPI.Datatype.Create_struct([1, 1], [0, 8], [MPI.DOUBLE, MPI.INT]).Commit()
+    comm.Sendrecv(np.zeros(0, "i4"), right, 2, [bytearray(16), pair], left)
+    request = comm.Send_init([np.ones(16), 1, column], right)
+    column.Free()
+    request.Start()
+    arrival = comm.Irecv(row := np.zeros(4), left)
+    while not arrival.Get_status():
+        pass
+    comm.Bcast(row)
+    MPI.Request.Waitall([request, arrival])
+    request.Free()
     # A buffer is the program's again after a flush.
     window, value = MPI.Win.Allocate(32, 8, comm=comm), np.zeros(1)
     window.Lock_all()

@@ -27,6 +27,7 @@ def run(name, folder, *options, ranks=3):
         ("fortran_message", "message", "order", "rank 1 received it"),
         ("reads_past_the_allocation", "reads", "bounds", "8 bytes past the end of its allocation"),
         ("writes_past_the_view", "view", "view", "80 bytes past the end of its buffer"),
+        ("two_arrays_by_their_addresses", "addresses", "bounds", "of its allocation"),
         ("offers_too_much_room", "room", "bounds", "past the end of its allocation"),
         ("puts_another_type", "accumulate", "dtype", "holds float64"),
     ],
@@ -47,6 +48,9 @@ def test_a_suspicion_is_said_once_and_changes_nothing(name, mark, field, text, t
         ("receives_too_much", "", "room", "misuse", [1], "BufferMisuseError"),
         ("receives_too_much_later", "", "room", "misuse", [1], "BufferMisuseError"),
         ("puts_past_the_window", "", "put", "misuse", [0], "window of rank 1: it reaches bytes 16 to 40 of 32"),
+        ("reads_too_much_of_a_file", "", "file", "misuse", [2], "File.Read_at"),
+        ("nan_in_a_persistent_collective", "finite", "init", "nonfinite", [2], "a NaN at element 1"),
+        ("shifts_in_one_array", "buffers", "shift", "misuse", [2], "that its pending Sendrecv"),
         ("swapped_callers", "lines", "caller", "mismatch", [2], "no rank has made the call"),
         ("fortran_message", "buffers", "message", "misuse", [0], "BufferMisuseError"),
         ("puts_another_type", "buffers", "accumulate", "misuse", [0], "holds float64"),
@@ -81,7 +85,14 @@ def test_a_dropped_request_keeps_its_buffer(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "check"), [("look_alikes", ""), ("look_alikes", "all"), ("fixed_roles", ""), ("declared_double", "none")]
+    ("name", "check"),
+    [
+        ("look_alikes", ""),
+        ("look_alikes", "all"),
+        ("fixed_roles", ""),
+        ("requests_that_leave_mpi4pys_sight", ""),
+        ("declared_double", "none"),
+    ],
 )
 def test_silent(name, check, tmp_path):
     job = run(name, tmp_path, "--verify", check)

@@ -78,8 +78,9 @@ def look_alikes():
         scaler.step(optimizer)
         scaler.update()
     assert scaler.get_scale() < 2.0**127
+    other = nn.parallel.DistributedDataParallel(nn.Linear(4, 1))
     if rank == 0:
-        model(torch.randn(2, 4))
+        other(torch.randn(2, 4))
 
 
 globals()[sys.argv[1]]()

@@ -145,8 +145,8 @@ class Audit:
             )
         return bool(ahead)
 
-    def _compare_layouts(self, group: str, sent: _Buffer, received: _Buffer) -> None:
-        if layouts.clash(sent[2], received[2]):
+    def _compare_layouts(self, group: str, sent: _Buffer, received: _Buffer, are_whole: bool = False) -> None:
+        if layouts.clash(sent[2], received[2], are_whole):
             message = (
                 f"rank {sent[0]} sent {layouts.layout_text(sent[2])} at {sent[1]}, and rank {received[0]} received it "
                 f"in {layouts.layout_text(received[2])} at {received[1]}, {layouts.ADVICE}."
@@ -165,7 +165,7 @@ class Audit:
             known = self._groups.get(name)
             received = known and known.inbound.get((known.peers.index(sender), tag))
             for one, other in _paired_runs(sent, received) if received else ():
-                self._compare_layouts(name, (sender, one[1], one[2]), (self._rank, other[1], other[2]))
+                self._compare_layouts(name, (sender, one[1], one[2]), (self._rank, other[1], other[2]), are_whole=True)
             if known and received and (clash := _clash(sent, received)):
                 (sent_type, sent_at), (received_type, received_at) = clash
                 message = (

@@ -29,7 +29,7 @@ _TRUNCATED = (MPI.ERR_TRUNCATE, MPI.ERR_IN_STATUS)
 class KnownCall(Origin):
     """One kind of call, from one line and thread."""
 
-    __slots__ = ("beside", "group", "inspected", "kind", "mode", "on_truncation", "tracker")
+    __slots__ = ("beside", "group", "inspected", "kind", "mode", "tracker")
     # The sending half, if this is the receiving half of a Sendrecv.
     beside: KnownCall
 
@@ -41,8 +41,6 @@ class KnownCall(Origin):
         self.layouts = (None, None)
         # Whether its buffers have been found to be in order, so that later calls need not be looked at.
         self.inspected = False
-        # For a receive that has been given less room than it asked for.
-        self.on_truncation: Callable[[], object] | None = None
 
     def begin(self) -> TrackedCall:
         """For a collective."""
@@ -131,6 +129,8 @@ class TrackedCall(CallRecord):
     # The program's request and the buffers that mpi4py does not hold, which MPI needs even if the program drops them.
     kept: Any = None
     loan: Loan | None = None
+    # For the making of a persistent collective: the checks before each start.
+    verify: Callable[[], Loan | None] | None = None
 
     def finish(self, status: Any) -> None:
         """End a call that has done its work. Without a status that is needed, a message goes uncounted."""
@@ -163,9 +163,8 @@ class TrackedCall(CallRecord):
     def note_error(self, error: BaseException) -> None:
         if self.loan is not None:
             self.loan.end(is_complete=False)
-        is_too_long = isinstance(error, MPI.Exception) and error.Get_error_class() in _TRUNCATED
-        if is_too_long and self.plan.on_truncation:
-            self.plan.on_truncation()
+            if isinstance(error, MPI.Exception) and error.Get_error_class() in _TRUNCATED:
+                self.loan.on_truncation()
 
     def abandon(self) -> None:
         """End a send or receive that has failed. Later messages can no longer be paired by their numbers."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from mpi4py import MPI
@@ -9,7 +10,8 @@ from numpy import ndarray
 
 from refcomm.integrations.mpi4py.calls import TrackedCall
 from refcomm.integrations.mpi4py.communicators import Communicator
-from refcomm.integrations.mpi4py.inspector import Buffers, Inspector, describe, only
+from refcomm.integrations.mpi4py.descriptions import Description
+from refcomm.integrations.mpi4py.inspector import Buffers, Inspector, describe
 from refcomm.integrations.mpi4py.specs import Collective
 from refcomm.verify.calls import Subject
 from refcomm.verify.finite import can_overflow
@@ -31,8 +33,11 @@ def inspect_collective(
         return not (reduce_op and inspector.sees_every_call)
     buffers = _buffers(call.family, group, comm, fields.get("root"), send, receive)._replace(reduce_op=reduce_op)
     fits = inspector.inspect(subject, buffers, entry.plan)
-    if not call.name.endswith("_init"):
-        entry.loan = inspector.verify(subject, buffers, call.name != call.family)
+    if verify := inspector.verifier(subject, buffers):
+        if call.name.endswith("_init"):
+            entry.verify = partial(verify, True)
+        else:
+            entry.loan = verify(call.name != call.family)
     return fits and not inspector.sees_every_call
 
 
@@ -57,19 +62,22 @@ def _buffers(family: str, group: Communicator, comm: Any, root: int | None, send
         found = _exchange(family.removeprefix("Neighbor_").capitalize(), send, receive, len(outgoing), len(incoming))
         # At a grid's edge there is a block for a neighbour that does not exist.
         out, back = ([at for at, peer in enumerate(side) if peer != MPI.PROC_NULL] for side in (outgoing, incoming))
-        return Buffers(only(found.send, out) if "toall" in family else found.send, only(found.receive, back))
+        return Buffers(_only(found.send, out) if "toall" in family else found.send, _only(found.receive, back))
     at_root, in_place = root is None or root == group.peers[rank], send is MPI.IN_PLACE or send is None
     form = family[-1] if family[-1] in "vw" else ""
     if family == "Bcast":
         return Buffers(describe(send), None) if at_root else Buffers(None, describe(send))
+    # In place, the root's own block does not move.
+    others = [at for at in range(size if at_root else 0) if at != rank]
     if family.startswith("Scatter"):
-        return Buffers(describe(send, size, form) if at_root else None, describe(receive))
+        whole, own = describe(send, size, form) if at_root else None, describe(receive)
+        return Buffers(whole if own else _only(whole, others), own)
     if family.startswith("Gather"):
         whole = describe(receive, size, form) if at_root else None
-        return Buffers(describe(send), only(whole, [at for at in range(size) if at != rank]) if in_place else whole)
+        return Buffers(describe(send), _only(whole, others) if in_place else whole)
     if family.startswith(("Allgather", "Alltoall")):
         found = _exchange(family, send, receive, size, size)
-        own = found.receive if "toall" in family else only(found.receive, [rank])
+        own = found.receive if "toall" in family else _only(found.receive, [rank])
         return found._replace(send=own) if in_place else found
     blocks = size if family == "Reduce_scatter_block" else 1
     result = describe(receive, blocks if in_place else 1) if at_root else None
@@ -82,3 +90,7 @@ def _exchange(family: str, send: Any, receive: Any, targets: int, sources: int) 
     form = family[-1] if family[-1] in "vw" else ""
     sent = describe(send, targets, form) if "toall" in family else describe(send)
     return Buffers(sent, describe(receive, sources, form))
+
+
+def _only(side: Description | None, blocks: list[int]) -> Description | None:
+    return side and side.only(blocks)

@@ -39,6 +39,8 @@ def install(
 
     def prepare(request: Any, entry: TrackedCall, comm: Any) -> None:
         prepare_persistent(interceptor, pending, request.handle, entry)
+        if entry.verify:
+            pending.verifiers[request.handle] = entry.verify
 
     for cls in _CLASSES:
         for family, read in specs.BUFFER_READERS.items():

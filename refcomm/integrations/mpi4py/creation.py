@@ -47,7 +47,7 @@ def install(interceptor: Interceptor, pending: PendingRequests, check: CallCheck
     patch(MPI.Intracomm, "Create_group", _among_members, interceptor)
     patch(MPI.Intracomm, "Create_intercomm", _between_groups, interceptor, check)
     for name in ("Free", "Disconnect"):
-        patch(MPI.Comm, name, _freeing, interceptor)
+        patch(MPI.Comm, name, _freeing, interceptor, pending)
     for name in ("_commctx_intra", "_commctx_inter"):
         if hasattr(MPI, name):
             setattr(MPI, name, _private_duplicate(getattr(MPI, name), interceptor, check))
@@ -127,14 +127,16 @@ def _between_groups(method: Method, interceptor: Interceptor, check: CallCheck |
     return wrapper
 
 
-def _freeing(method: Method, interceptor: Interceptor) -> Method:
+def _freeing(method: Method, interceptor: Interceptor, pending: PendingRequests) -> Method:
     def wrapper(self: Any) -> None:
         handle = self.handle
         group = interceptor.groups.by_handle.get(handle)
         if method.__name__ == "Free":
             method(self)
         else:
+            buffers = pending.free_now(group) if group else []
             interceptor.unseen(method.__name__, method, (self,), {})
+            buffers.clear()
         # MPI may put off its own notice while requests are pending.
         if group is not None:
             interceptor.groups.forget(handle, group)

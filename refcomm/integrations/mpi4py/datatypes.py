@@ -66,7 +66,7 @@ def brief(argument: Any) -> Any:
     try:
         if isinstance(argument, (list, tuple)):
             if len(argument) == 2 and type(array := argument[0]) is ndarray and type(argument[1]) is MPI.Datatype:
-                format_ = array.dtype if array.ndim < 2 else (array.dtype, array.flags.fnc)
+                format_ = array.dtype if array.ndim < 2 else _memory(array)[0]
                 return format_, array.nbytes, _NAMED.get(argument[1].handle) or element_in(argument[1])
             return *_memory(argument[0]), *map(_frozen, argument[1:])
         return _memory(argument)
@@ -101,16 +101,23 @@ def type_key(argument: Any) -> Any:
     """As `brief`, for a message, of which only the type is compared. Calls with one key need only one inspection."""
     try:
         if not isinstance(argument, (list, tuple)):
-            return _memory(argument)[0]
-        (format_, length), last, count = _memory(argument[0]), argument[-1], argument[1]
-        if not isinstance(last, MPI.Datatype):
-            return last if isinstance(last, str) else format_, format_, len(argument) == 2 and isinstance(last, str)
-        element = _NAMED.get(last.handle) or element_in(last)
-        if count is last:
+            format_, length = _memory(argument)
+            return format_ if length else None
+        (format_, length), given = _memory(argument[0]), argument[-1]
+        if isinstance(given, MPI.Datatype):
+            element: Element | None = _NAMED.get(given.handle) or element_in(given)
+        else:
+            element = _element(given if isinstance(given, str) else format_)
+        amount = argument[1 : len(argument) - isinstance(given, (MPI.Datatype, str))]
+        count, start = (*(amount[0] if amount and isinstance(amount[0], (list, tuple)) else amount), None, None)[:2]
+        if element is None or not length or count == 0:
+            # An empty message matches any type.
+            return element if count and not length else None, format_, not count
+        if count is None:
             return element, format_, element.bounds is None
         low, high = element.bounds or (0, element.extent)
-        is_counted = type(count) is int and len(argument) == 3 and min(low, element.extent) >= 0
-        return element, format_, is_counted and (count - 1) * element.extent + high <= length
+        reach = (int(start or 0) + int(count) - 1) * element.extent + high
+        return element, format_, min(low, element.extent, start or 0) >= 0 and reach <= length
     except Exception:
         return None
 
@@ -154,9 +161,9 @@ def _plain(value: Any) -> Any:
 
 
 def _memory(buffer: Any) -> tuple[Any, int]:
-    """The format, if it is known, and the length in bytes. That of a matrix says whether it is in Fortran order."""
+    """The format, if it is known, and the length in bytes. That of a matrix has its strides, which give its order."""
     if isinstance(buffer, ndarray):
-        return buffer.dtype if buffer.ndim < 2 else (buffer.dtype, buffer.flags.fnc), buffer.nbytes
+        return buffer.dtype if buffer.ndim < 2 else (buffer.dtype, buffer.strides), buffer.nbytes
     if buffer is None or buffer is MPI.BOTTOM:
         return None, 0
     try:

@@ -22,6 +22,7 @@ from refcomm.integrations.mpi4py.datatypes import Element, element_in, own_eleme
 
 # The bytes of a type with gaps are listed one by one, up to this many.
 _LISTED_BYTES = 1 << 26
+_BY_ADDRESS = (MPI.COMBINER_STRUCT, MPI.COMBINER_HINDEXED, MPI.COMBINER_HINDEXED_BLOCK)
 
 
 class Piece(NamedTuple):
@@ -64,6 +65,7 @@ class Description:
     def __init__(self, argument: Any, peers: int = 1, form: str = "") -> None:
         self.buffer, *rest = argument if isinstance(argument, (list, tuple)) else (argument,)
         self.address, self.length, self._is_on_host = _memory(self.buffer)
+        self._regions: dict[tuple[int, int, int], Region | None] = {}
         if form == "w":
             self.pieces = _mixed(rest, peers)
             return
@@ -87,6 +89,12 @@ class Description:
             for count, start in zip(counts, starts, strict=True)
         ]
 
+    def only(self, blocks: Sequence[int]) -> Description:
+        # Not `copy.copy`, which imports, and so fails in a finalizer.
+        part = object.__new__(Description)
+        vars(part).update(vars(self), pieces=[self.pieces[block] for block in blocks if block < len(self.pieces)])
+        return part
+
     @property
     def used(self) -> list[Piece]:
         return [piece for piece in self.pieces if piece.count_ > 0 and piece.element.size]
@@ -96,6 +104,11 @@ class Description:
         """From the start of the buffer."""
         spans = [piece.bounds for piece in self.used] or [(0, 0)]
         return min(low for low, _ in spans), max(high for _, high in spans)
+
+    @property
+    def has_addresses(self) -> bool:
+        """Whether a datatype places its parts by bytes, which may lead from this array to another."""
+        return any(piece.datatype is not None and piece.datatype.combiner in _BY_ADDRESS for piece in self.used)
 
     def allocation(self) -> tuple[int, int] | None:
         """The bounds of the memory that the buffer is a view of, from the buffer's start. None if unknown."""
@@ -121,6 +134,12 @@ class Description:
         return [region for piece in self.used if (region := self.region(piece))]
 
     def region(self, piece: Piece) -> Region | None:
+        """Kept, since the program may free the datatype of a persistent request."""
+        if (key := (id(piece.datatype), piece.count_, piece.offset)) not in self._regions:
+            self._regions[key] = self._find_region(piece)
+        return self._regions[key]
+
+    def _find_region(self, piece: Piece) -> Region | None:
         low, high = piece.bounds
         if piece.element.size == piece.element.extent and piece.element.bounds is None:
             return Region(self.address + low, self.address + high, None)

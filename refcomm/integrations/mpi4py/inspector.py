@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from mpi4py import MPI
 
-from refcomm.analysis.finding import Finding
 from refcomm.analysis.transfers import RAW, moved_as
 from refcomm.integrations.mpi4py import layouts
 from refcomm.integrations.mpi4py.calls import KnownCall
@@ -26,6 +25,11 @@ from refcomm.verify.loans import Loan, Seal, Use, meet
 NOT_UNDERSTOOD = (ArithmeticError, AttributeError, BufferError, LookupError, TypeError, ValueError, MPI.Exception)
 # Programs hold anything in arrays of bytes, and move the last two as integers since MPI has no type for them.
 _UNTYPED = (RAW, "uint8", "int8", "bool", "float16")
+_PADDED = frozenset(("float128", "complex256"))
+
+
+# Takes whether the call is left pending. What it returns is to be told of the call's end.
+Verifier = Callable[[bool], Loan | None]
 
 
 class Buffers(NamedTuple):
@@ -63,24 +67,28 @@ class Inspector:
                 self.run.report_misuse(call.misuse("order", what))
         return all(fit)
 
-    def verify(self, call: Subject, buffers: Buffers, is_pending: bool) -> Loan | None:
-        """The checks of REFCOMM_VERIFY. What is returned is to be told of the call's end."""
+    def verifier(self, call: Subject, buffers: Buffers) -> Verifier | None:
+        """The checks of REFCOMM_VERIFY, if any are on."""
         if not self.sees_every_call:
             return None
         send, receive = (side if side and _is_readable(side) else None for side in buffers[:2])
-        checks: list[Callable[[], None]] = []
-        if self._checks_finite and self._scan(call, send, buffers.reduce_op) and receive and call.seq is not None:
-            checks.append(partial(self._scan, call, receive, None, True))  # type: ignore[arg-type]
-        use = Use(call, (), ())
-        if self.checks_buffers and (is_pending or self._loans):
-            reads, writes = (side.regions() if side else [] for side in (send, receive))
-            use = Use(call, reads, writes)
-            self._end_for(use.overlap(self._loans.copy().values()))
-            if is_pending and send and not (receive and receive.buffer is send.buffer):
-                seal = Seal(call, lambda: map(send.read, reads))
-                checks.append(lambda: self._end_for(seal.broken()))
+        reads, writes = (side.regions() if side else [] for side in (send, receive))
         if self.checks_buffers and receive and _overlaps_itself(receive):
             self.run.end_job(call.misuse("overlap", "receives two values into the same bytes; see its displacements"))
+        return partial(self._verify, Use(call, reads, writes), Buffers(send, receive, buffers.reduce_op))
+
+    def _verify(self, use: Use, buffers: Buffers, is_pending: bool) -> Loan | None:
+        call, (send, receive, reduce_op) = use.call, buffers
+        checks: list[Callable[[], object]] = []
+        if self._checks_finite:
+            is_large = self._scan(call, send, reduce_op)
+            if receive and call.seq is not None and finite.must_scan_result(call, reduce_op, is_large):
+                checks.append(partial(self._scan, call, receive, None, True))
+        if self.checks_buffers:
+            self.run.end_for(use.overlap(self._loans.copy().values()))
+            if is_pending and send and not (receive and receive.buffer is send.buffer):
+                seal = Seal(call, lambda: map(send.read, send.regions()))
+                checks.append(lambda: self.run.end_for(seal.broken()))
         return Loan(self._loans, use, checks, buffers) if checks or is_pending else None
 
     def scan_object(self, call: Subject, value: Any, reduce_op: str | None, is_result: bool = False) -> None:
@@ -89,19 +97,23 @@ class Inspector:
             values = np.asarray(value)
             if (element := own_element(values)) and values.dtype.isnative:
                 found = finite.scan(values.ravel(), element.name, reduce_op)
-                self._end_for(finite.judge_alone(call, found, [values.shape], is_result))
+                self.run.end_for(finite.judge_alone(call, found, [values.shape], is_result))
 
-    def shorten(self, call: Subject, argument: Any, receive: Description, plan: KnownCall) -> Any:
-        """A receive may offer more room than it has. It gets what it has, so only a message that is too long fails."""
+    def shorten(self, call: Subject, receive: Description) -> tuple[Any, Callable[[], object]] | None:
+        """A receive may offer more room than it has. It gets what it has, so only a message that is too long fails.
+
+        Returns the argument for that, and what is due if the message is too long.
+        """
         allocation, (low, high), (piece,) = receive.allocation(), receive.bounds, receive.pieces
         if self.checks_buffers or allocation is None or low < allocation[0] or high <= allocation[1]:
-            return argument
+            return None
         excess = -((allocation[1] - high) // max(piece.element.extent, 1))
-        finding = call.misuse("bounds", _past(receive, "would write", "its allocation", allocation))
+        if excess >= piece.count_ and receive.has_addresses:
+            return None
+        finding = call.misuse("bounds", _past(receive, "could write", "its allocation", allocation))
         self.run.watchdog.suspect(finding)
-        plan.on_truncation = partial(self.run.end_job, finding)
         room = max(0, piece.count_ - excess), piece.offset // max(piece.element.extent, 1)
-        return [receive.buffer, room, *filter(None, [piece.datatype])]
+        return [receive.buffer, room, *filter(None, [piece.datatype])], partial(self.run.end_job, finding)
 
     def _fits(self, call: Subject, side: Description, writes: bool) -> bool:
         low, high = side.bounds
@@ -110,7 +122,10 @@ class Inspector:
         allocation, verb = side.allocation(), "would write" if writes else "reads"
         if allocation and (low < allocation[0] or high > allocation[1]):
             finding = call.misuse("bounds", _past(side, verb, "its allocation", allocation))
-            (self.run.end_job if writes else self.run.report_misuse)(finding)
+            if side.has_addresses and all(piece.count_ == 1 for piece in side.used):
+                self.run.watchdog.suspect(finding)
+            else:
+                (self.run.end_job if writes else self.run.report_misuse)(finding)
         elif not _is_a_pointer(side):
             # No check makes this an error, since a view may be meant as a pointer into its array.
             self.run.watchdog.suspect(call.misuse("view", _past(side, verb, "its buffer", (0, side.length))))
@@ -125,34 +140,20 @@ class Inspector:
                 return
 
     def _scan(self, call: Subject, side: Description | None, reduce_op: str | None, is_result: bool = False) -> bool:
-        """Whether the call's result has to be scanned too."""
+        """Whether the values are so large that a reduction may overflow."""
         ranks, may_overflow = len(call.counters.ranks), False
         for piece in side.used if side else ():
             if side and piece.element.name in finite.FLOATS and (region := side.region(piece)):
                 found = finite.scan(side.read(region), piece.element.name, reduce_op, ranks)
                 if found.first is not None:
                     found, shapes = _in_the_buffer(side, piece, region.offsets, found)
-                    self._end_for(finite.judge_alone(call, found, shapes, is_result))
-                # Only in an Allreduce does a rank with large values get the result itself.
-                may_overflow |= found.may_overflow or ("llreduce" not in call.op and finite.can_overflow(reduce_op))
+                    self.run.end_for(finite.judge_alone(call, found, shapes, is_result))
+                may_overflow |= found.may_overflow
         return may_overflow
-
-    def _end_for(self, finding: Finding | None) -> None:
-        if finding:
-            self.run.end_job(finding)
 
 
 def types_clash(declared: str, own: str) -> bool:
     return declared != RAW and "{" not in declared + own and own not in _UNTYPED and moved_as(declared) != moved_as(own)
-
-
-def only(side: Description | None, indices: Sequence[int]) -> Description | None:
-    """Some of a buffer's blocks."""
-    if side is None:
-        return None
-    part = object.__new__(Description)
-    vars(part).update(vars(side), pieces=[side.pieces[index] for index in indices if index < len(side.pieces)])
-    return part
 
 
 def _layout(side: Description | None) -> layouts.Layout | None:
@@ -179,7 +180,9 @@ def _past(side: Description, verb: str, what: str, limits: tuple[int, int]) -> s
 
 
 def _overlaps_itself(side: Description) -> bool:
-    regions = [(piece, region) for piece in side.used if (region := side.region(piece))]
+    # MPI need not copy a long double's padding.
+    pieces = [piece for piece in side.used if _PADDED.isdisjoint(piece.element.pattern)]
+    regions = [(piece, region) for piece in pieces if (region := side.region(piece))]
     if any(
         region.offsets is not None and len(region.offsets) < piece.count_ * piece.element.size
         for piece, region in regions

@@ -18,14 +18,14 @@ def layout_of(buffer: Any) -> Layout | None:
     return "F" if buffer.flags.f_contiguous else "C", tuple(length for length in buffer.shape if length != 1)
 
 
-def clash(sent: Layout | None, received: Layout | None) -> bool:
+def clash(sent: Layout | None, received: Layout | None, are_whole: bool = False) -> bool:
     """Only where the shapes show that both are meant as the same matrix, or as a block and the whole."""
     if sent is None or received is None or sent[0] == received[0]:
         return False
     short, long = sorted((sent[1], received[1]), key=len)
     if len(short) < len(long):
         return short in (long[: len(short)], long[-len(short) :])
-    return short[1:] == long[1:] or short[:-1] == long[:-1]
+    return short[1:] == long[1:] or (short[:-1] == long[:-1] and not are_whole)
 
 
 def layout_text(layout: Layout | None) -> str:

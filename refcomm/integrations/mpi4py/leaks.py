@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter, defaultdict
 from typing import Any
 
@@ -12,7 +11,7 @@ from refcomm.integrations.mpi4py.interceptor import caller
 from refcomm.records.frames import place
 from refcomm.tracker.sites import is_own
 from refcomm.tracker.tracker import Tracker
-from refcomm.transports.patching import Method, original, replace_member
+from refcomm.transports.patching import Method, patch_round
 
 _NOUNS: dict[type, str] = {
     **{MPI.Comm: "communicator", MPI.Datatype: "datatype", MPI.Group: "group", MPI.Op: "op"},
@@ -36,10 +35,10 @@ class Leaks:
         """Round the tracking, which must be in place."""
         for cls in _MAKERS:
             for name in [name for name in vars(cls) if name.startswith(_VERBS) or name.endswith("_init")]:
-                _wrap(cls, name, self._making)
+                patch_round(cls, name, self._making)
         for kind in (MPI.Comm, MPI.Datatype, MPI.Group, MPI.Op, MPI.Win, MPI.Request):
-            _wrap(kind, "Free", self._freeing)
-        _wrap(MPI.Comm, "Disconnect", self._freeing)
+            patch_round(kind, "Free", self._freeing)
+        patch_round(MPI.Comm, "Disconnect", self._freeing)
 
     def count(self) -> Counter[tuple[str, str]]:
         """By noun and line."""
@@ -70,9 +69,3 @@ def _key(value: Any) -> tuple[str, int] | None:
     noun = next((noun for cls, noun in _NOUNS.items() if isinstance(value, cls)), None)
     needs_freeing = noun and value and value != MPI.GROUP_EMPTY and not getattr(value, "is_predefined", False)
     return (noun, value.handle) if noun and needs_freeing else None
-
-
-def _wrap(cls: type, name: str, wrap: Method) -> None:
-    member = vars(cls)[name]
-    wrapper = functools.wraps(original(cls, name))(wrap(getattr(member, "__func__", member)))
-    replace_member(cls, name, type(member)(wrapper) if isinstance(member, (classmethod, staticmethod)) else wrapper)

@@ -67,7 +67,6 @@ class _MessageWrappers:
     ) -> None:
         self._interceptor = interceptor
         self._inspect = partial(inspect_message, inspector)
-        self._verifies = bool(inspector and inspector.sees_every_call)
         self._tracker = interceptor.tracker
         self._pending = pending
         self._strict_send = strict_send
@@ -83,7 +82,8 @@ class _MessageWrappers:
         method = self._strict(method)
 
         def send(comm: Any, data: Any, dest: Any, tag: Any = 0) -> Any:
-            dtype = None if pickles else data.dtype if type(data) is ndarray and data.ndim < 2 else type_key(data)
+            is_plain = type(data) is ndarray and data.ndim < 2 and data.size
+            dtype = None if pickles else data.dtype if is_plain else type_key(data)
             try:
                 frame = _getframe(1)
                 plan: KnownCall | None = groups[comm.handle].plans[
@@ -130,11 +130,13 @@ class _MessageWrappers:
                 plan = self._plan(comm, BLOCKED, RECV, name, dtype)
             if plan is None:
                 return self._untracked(name, True, method, comm, buf, source, tag, status)
+            verify = None
             if not plan.inspected:
                 buf, verify = self._inspect(plan, buf, source)
-                verify(False)
             if (entry := plan.begin_message(source, tag)) is None:
                 return method(comm, buf, source, tag, status)
+            if verify:
+                entry.loan = verify(False)
             if entry.needs_status and status is None:
                 status = _Status()
             try:
@@ -166,7 +168,7 @@ class _MessageWrappers:
                 buf, verify = self._inspect(plan, buf, source)
             request = method(comm, buf, source, tag)
             if plan is not None and (entry := plan.begin_message(source, tag)) is not None:
-                entry.loan = verify and verify(True)
+                entry.loan = verify(True) if verify else None
                 keep(request, entry)
             return request
 
@@ -210,7 +212,8 @@ class _MessageWrappers:
             recvtag: Any = _ANY_TAG,
             status: Any = None,
         ) -> Any:
-            out = None if pickles else data.dtype if type(data) is ndarray and data.ndim < 2 else type_key(data)
+            is_plain = type(data) is ndarray and data.ndim < 2 and data.size
+            out = None if pickles else data.dtype if is_plain else type_key(data)
             back = (
                 None
                 if pickles
@@ -228,11 +231,17 @@ class _MessageWrappers:
                 return self._untracked(
                     name, not posts, call, comm, data, dest, sendtag, recvbuf, source, recvtag, status
                 )
-            if not (plan.inspected and plan.beside.inspected):
-                self._inspect(plan.beside, data, dest)[1](False)
+            verify = outgoing = None
+            if not plan.beside.inspected and (verify_send := self._inspect(plan.beside, data, dest)[1]):
+                # On loan for a moment, so that a receive into the same memory is found.
+                outgoing = verify_send(not replaces)
+            if not plan.inspected:
                 recvbuf, verify = self._inspect(plan, recvbuf, source)
-                verify(False)
             sent, received = plan.beside.begin_message(dest, sendtag), plan.begin_message(source, recvtag)
+            if received and verify:
+                received.loan = verify(False)
+            if outgoing:
+                outgoing.end(is_complete=False)
             if received is None:
                 if sent and not posts:
                     self._tracker.watch(sent, BLOCKED, True)
@@ -324,7 +333,7 @@ class _MessageWrappers:
         buf, verify = self._inspect(plan, buf, rank)
         request = method(comm, buf, rank, tag)
         self._pending.keep_persistent(request.handle, plan, rank, tag)
-        if self._verifies:
+        if verify:
             self._pending.verifiers[request.handle] = partial(verify, name != "Bsend_init")
         return request
 

@@ -103,7 +103,7 @@ class _Guard:
                 self._inspect(name, window, access._replace(rank=rank, target=(start, count, datatype)), key)
             request, kept = method(self_, *args, **kwargs), self._windows.epochs(window).kept[rank]
             if request is not None:
-                self._pending.hold(request, (args, kwargs))
+                self._pending.hold(request)
                 return request
             for argument in access[:2]:
                 buffer = argument[0] if isinstance(argument, (list, tuple)) else argument
@@ -131,9 +131,8 @@ class _Guard:
                 self._harmless.clear()
             self._harmless[key] = starts
         # One that has a request is complete once that is, which is not followed.
-        if loan := inspector.verify(
-            call, buffers._replace(reduce_op=OP_NAMES.get(access.op.handle)), not name.startswith("R")
-        ):
+        verify = inspector.verifier(call, buffers._replace(reduce_op=OP_NAMES.get(access.op.handle)))
+        if verify and (loan := verify(not name.startswith("R"))):
             epochs.loans[access.rank].append(loan)
 
     def _inspect_target(self, call: Subject, rank: int, access: Access, local: Description) -> range:

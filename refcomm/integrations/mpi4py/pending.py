@@ -13,6 +13,7 @@ from typing import Any
 from mpi4py import MPI
 
 from refcomm.integrations.mpi4py.calls import KnownCall, TrackedCall
+from refcomm.integrations.mpi4py.communicators import Communicator
 from refcomm.integrations.mpi4py.history import PeerAndTag
 from refcomm.records.frames import place
 from refcomm.records.layout import RECV, SEND
@@ -41,8 +42,9 @@ class PendingRequests:
         self.by_handle: dict[int, TrackedCall] = {}
         # Requests that are no longer followed and have not been waited for, with their handles, by their object's id.
         self._set_aside: dict[int, tuple[int, KnownCall, Loan | None]] = {}
-        # Those that are no longer followed but may need their buffers, with whether refcomm is to free them.
-        self._orphans: dict[TrackedCall, bool] = {}
+        # By handle, those that are not followed but may need their buffers, and those of them that refcomm is to free.
+        self._orphans: dict[int, TrackedCall] = {}
+        self._freed: dict[int, Communicator] = {}
         self._next_sweep = 0
         self._abandoned: Counter[tuple[str, bytes]] = Counter()
         # For each persistent request, what enters each of its starts, and what is due when it is freed.
@@ -73,20 +75,24 @@ class PendingRequests:
         if monotonic_ns() > self._next_sweep:
             self._sweep()
 
-    def hold(self, request: Any, buffers: object) -> None:
+    def hold(self, request: Any) -> None:
         """As `keep`, for a request that is not followed."""
         entry = TrackedCall()
-        entry.kept, self._orphans[entry] = (request, buffers), False
+        entry.kept, self._orphans[request.handle] = (request, None), entry
         if monotonic_ns() > self._next_sweep:
             self._sweep()
 
     def _sweep(self) -> None:
         """Let go of the requests that the program has dropped, and that have completed."""
-        began, self._next_sweep = monotonic_ns(), 1 << 62
-        for entry in [*self.by_handle.copy().values(), *self._orphans.copy()]:
-            if entry.kept and sys.getrefcount(entry.kept[0]) <= _OWN_REFERENCES and is_over(entry.kept[0]):
-                if self._orphans.pop(entry, False):
-                    _free(entry.kept[0])
+        began = monotonic_ns()
+        self._next_sweep = began + _SWEEP_EVERY
+        for handle, entry in [*self.by_handle.copy().items(), *self._orphans.copy().items()]:
+            kept = entry.kept
+            if kept and sys.getrefcount(kept[0]) <= _OWN_REFERENCES and is_over(kept[0]):
+                if self._orphans.get(handle) is entry:
+                    self._orphans.pop(handle, None)
+                if self._freed.pop(handle, None):
+                    _free(kept[0])
                 if entry.loan is not None:
                     entry.loan.end(is_complete=False)
                 entry.kept = entry.loan = None
@@ -96,13 +102,30 @@ class PendingRequests:
         """For a request that the program frees while MPI still uses its buffer. Its object is made null, as by Free."""
         if entry is None or entry.kept is None or is_over(request):
             return False
-        entry.kept, self._orphans[entry] = (MPI.Request(request), entry.kept[1]), True
+        entry.kept = MPI.Request(request), entry.kept[1]
+        self._orphans[request.handle], self._freed[request.handle] = entry, entry.plan.group
         ctypes.memmove(MPI._addressof(request), MPI._addressof(MPI.REQUEST_NULL), MPI._sizeof(MPI.Request))
         return True
+
+    def free_now(self, group: Communicator | None = None) -> list[object]:
+        """For a call that waits for all requests, such as Disconnect. What is returned must outlive it."""
+        handles = [handle for handle, own in self._freed.copy().items() if group in (None, own)]
+        kept = [self._orphans.pop(handle).kept for handle in handles if self._freed.pop(handle, None)]
+        for request, _ in kept:
+            _free(MPI.Request(request))
+        return kept
+
+    def note_complete(self, request: Any) -> None:
+        """The program has learnt so without completing the request, and may use its buffer."""
+        entry, aside = self.by_handle.get(request.handle), self._set_aside.get(id(request))
+        if loan := aside[2] if aside else entry and entry.loan:
+            loan.end()
 
     def take(self, request: Any, handle: int, is_complete: bool = True) -> TrackedCall | None:
         """Stop following a request. It is taken before MPI frees its handle, which another thread may get at once."""
         entry = self.by_handle.get(handle)
+        if self._orphans:
+            self._orphans.pop(handle, None)
         # One that is neither the owner nor set aside is a copy of the program's request.
         if (entry is None or entry.owner != id(request)) and self._set_aside.get(id(request), (-1,))[0] == handle:
             if loan := self._set_aside.pop(id(request))[2]:
@@ -125,11 +148,13 @@ class PendingRequests:
         self.unstarted[handle] = about | {"peer": peer, "tag": channel[1], "where": place(plan.site.frame)}
         self.persistent[handle] = (lambda: plan.begin_message(*to), on_free)
 
-    def start(self, handle: int, owner: int = 0, loan: Loan | None = None) -> None:
+    def start(self, handle: int, request: Any = None, loan: Loan | None = None) -> None:
+        """`request` is mpi4py's object, if it has made the call."""
         if kept := self.persistent.get(handle):
             self.unstarted.pop(handle, None)
-            self.add(handle, entry := kept[0](), owner)
+            entry = kept[0]()
             entry.loan = loan
+            self.add(handle, entry) if request is None else self.keep(request, entry)
 
     def free(self, handle: int, entry: TrackedCall | None) -> None:
         """The program is about to free a request. `entry` is what has been taken for it."""
@@ -195,7 +220,7 @@ class PendingRequests:
             if entry.plan.kind == SEND and self.by_handle.pop(handle, None) is not None:
                 self._put_aside(entry, handle)
                 if entry.kept:
-                    self._orphans[entry] = False
+                    self._orphans[handle] = entry
         self._limit = max(_MANY, 2 * len(self.by_handle))
 
 

@@ -94,7 +94,9 @@ class _RequestWrappers:
     def peek(self, method: Method) -> Method:
         def peek(request: Any, status: Any = None) -> Any:
             is_complete = method(request, status)
-            if not is_complete and (entry := self._pending.by_handle.get(request.handle)):
+            if is_complete:
+                self._pending.note_complete(request)
+            elif entry := self._pending.by_handle.get(request.handle):
                 entry.note_poll()
             return is_complete
 
@@ -185,7 +187,7 @@ class _RequestWrappers:
 
     def _note_start(self, request: Any, loan: Loan | None) -> None:
         if self._interceptor.is_active:
-            self._pending.start(request.handle, id(request), loan)
+            self._pending.start(request.handle, request, loan)
 
     def _keep_following(self, requests: Sequence[Any], taken: list[TrackedCall | None], polled: bool) -> None:
         for request, entry in zip(requests, taken, strict=True):

@@ -6,6 +6,7 @@ import os
 
 from refcomm.analysis.wording import WHY_MISSED
 from refcomm.config import Settings
+from refcomm.core.progress import keep_for_ever
 from refcomm.integrations.mpi4py.check import CallCheck
 from refcomm.integrations.mpi4py.inspector import Inspector
 from refcomm.integrations.mpi4py.interceptor import Interceptor
@@ -40,7 +41,7 @@ class Session(Interception):
         self.interceptor = Interceptor(self.tracker, settings.timeout, "lines" in settings.verify)
         self.pending = PendingRequests()
         self.windows = Windows(self.interceptor, self.pending, self.end_job)
-        self.check = CallCheck(self.end_job) if settings.check or "lines" in settings.verify else None
+        self.check = CallCheck(self.end_job) if settings.check else None
         self.inspector = Inspector(self) if settings.suspects else None
         self.window_sizes = WindowSizes(launch.parent)
         self.leaks = Leaks(self.tracker)
@@ -88,6 +89,7 @@ class Session(Interception):
         if any(self._comm.allgather(self.torch is not None)):
             has_mismatch = any(self._comm.allgather(self.has_mismatch_on_review() or has_mismatch))
         self.window_sizes.close()
+        keep_for_ever(self.pending.free_now())
         review.list_requests(self.pending)
         review.list_leaks(self.leaks)
         review.list_messages(live)

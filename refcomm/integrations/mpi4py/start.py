@@ -95,6 +95,7 @@ class Starter:
             collectives,
             creation,
             finalized,
+            lone_buffers,
             messages,
             one_sided,
             requests,
@@ -118,7 +119,8 @@ class Starter:
         windows.install(interceptor, session.windows, session.check, sizes)
         if session.inspector:
             one_sided.install(session, session.inspector)
-        unseen.install(interceptor, pending)
+            lone_buffers.install(session, session.inspector)
+        unseen.install(interceptor)
         if self._flags["leaks"]:
             session.leaks.install()
         finalized.install(session.tracker)

@@ -7,7 +7,6 @@ from typing import Any
 from mpi4py import MPI
 
 from refcomm.integrations.mpi4py.interceptor import Interceptor
-from refcomm.integrations.mpi4py.pending import PendingRequests
 from refcomm.transports.patching import Method, patch
 
 _CALLS: dict[type, str] = {
@@ -17,25 +16,9 @@ _CALLS: dict[type, str] = {
     MPI.Win: "Set_info",
     MPI.File: "Set_info",
 }
-# Nonblocking calls that get no entry, and whose buffers must outlive a request that the program drops.
-_POSTING: dict[type, str] = {
-    MPI.File: "Iread Iread_at Iread_shared Iwrite Iwrite_at Iwrite_shared",
-    MPI.Message: "Irecv irecv",
-}
 
 
-def install(interceptor: Interceptor, pending: PendingRequests) -> None:
-    def hold(method: Method) -> Method:
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            pending.hold(request := method(*args, **kwargs), None)
-            return request
-
-        return wrapper
-
-    for cls, names in _POSTING.items():
-        for name in names.split():
-            patch(cls, name, hold)
-
+def install(interceptor: Interceptor) -> None:
     def wrap(method: Method, name: str) -> Method:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return interceptor.unseen(name, method, args, kwargs)

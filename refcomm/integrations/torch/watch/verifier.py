@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from refcomm.analysis.finding import Finding
 from refcomm.buffers.blocks import to_read
 from refcomm.buffers.dtypes import Array
 from refcomm.buffers.footprints import footprint
@@ -28,7 +28,7 @@ from refcomm.verify.lines import with_lines
 from refcomm.verify.loans import Seal, Use, meet
 from refcomm.verify.replicas import Replica
 
-_ROUNDS_KEPT = 1024
+_KEYS_KEPT = 1024
 
 
 class VerifiedCalls(Calls):
@@ -37,6 +37,7 @@ class VerifiedCalls(Calls):
     def __init__(self, run: Interception, store: dist.Store, *arguments: Any) -> None:
         super().__init__(run.tracker, *arguments)
         self._run, self._store, self._checks = run, store, run.settings.verify
+        self._keys: deque[str] = deque()
         self._uses: dict[Call, Use] = {}
         # What is due as the program begins to wait for a call, and once it has ended.
         self._before_wait: dict[Call, Seal] = {}
@@ -57,10 +58,8 @@ class VerifiedCalls(Calls):
             self._lend(call, subject, reads, writes)
         is_awaited_input = any(meet([*map(footprint, reads)], use.writes) for use in self._pending().values())
         if "finite" in self._checks and fields.get("dtype") in finite.FLOATS and not is_awaited_input:
-            may_overflow = self._scan(subject, reads, fields.get("reduce_op"))
-            if is_root and (
-                may_overflow or (operator.name != "all_reduce" and finite.can_overflow(fields.get("reduce_op")))
-            ):
+            reduce_op = fields.get("reduce_op")
+            if finite.must_scan_result(subject, reduce_op, self._scan(subject, reads, reduce_op)) and is_root:
                 self._after_wait[call] = partial(self._scan, subject, writes, None, True)
         if not call.is_awaited:
             self._uses[call] = Use(subject, [*map(footprint, reads)], [*map(footprint, writes)])
@@ -82,22 +81,22 @@ class VerifiedCalls(Calls):
         if (group := self.groups.find(owner)) is None:
             return
 
-        def share(document: Any) -> list[Any]:
+        def gather(document: Any) -> list[Any]:
             dist.all_gather_object(shown := [None] * len(group.ranks), document, owner)
             return shown
 
-        replica, call = (
-            Replica(parameters),
-            Subject(self._run.rank, group.counters, "backward", self._tracker.find_site()),
-        )
-        exchange = replica.compare(share(replica.digest), call, f"of {ddp.LABEL} at")
-        try:
-            document = next(exchange)
-            while True:
-                document = exchange.send(share(document))
-        except StopIteration as done:
-            if done.value:
-                self._run.end_job(done.value, speaks=call.rank == group.ranks[0])
+        def share(document: Any) -> Generator[None, None, list[Any]]:
+            yield from ()
+            return gather(document)
+
+        def compare() -> Iterator[None]:
+            replica = Replica(parameters)
+            call = Subject(self._run.rank, group.counters, "backward", self._tracker.find_site())
+            if finding := (yield from replica.compare(gather(replica.digest), call, f"of {ddp.LABEL} at", share)):
+                self._run.end_job(finding, speaks=call.rank == group.ranks[0])
+
+        # PyTorch's calls block, so this never yields.
+        next(compare(), None)
 
     def _follow(self, calls: list[Call], work: dist.Work | None) -> None:
         # On a GPU, a blocking call has no Work to wait for.
@@ -128,12 +127,15 @@ class VerifiedCalls(Calls):
         others = [
             other for pending, other in self._pending().items() if not (call.device and pending.group is call.group)
         ]
-        self._end_for(use.overlap(others))
+        self._run.end_for(use.overlap(others))
         if reads and not call.is_awaited and not meet(use.reads, use.writes) and not call.device:
             self._before_wait[call] = Seal(subject, lambda: map(_on_host, reads))
 
     def _compare_lines(self, call: Call, lines: str) -> None:
-        """The first rank to come leaves its lines in the store. One that differs waits for the monitor's verdict."""
+        """The first rank to come leaves its lines in the store. One that differs waits for the monitor's verdict.
+
+        The store's check would not do: it compares no async call, and cannot let an exempt rank differ.
+        """
         prefix = f"lines/{call.counters.name}/{call.counters.ranks[0]}/"
         # The store ends with the rank that keeps it, and the call then fails by itself.
         with contextlib.suppress(dist.DistError):
@@ -141,8 +143,10 @@ class VerifiedCalls(Calls):
                 self._tracker.watch(call, BLOCKED)
                 call.is_awaited = True
                 self._run.until(lambda: False, math.inf)
-            if call.seq > _ROUNDS_KEPT and self._run.rank == call.counters.ranks[0]:
-                self._store.delete_key(f"{prefix}{call.seq - _ROUNDS_KEPT}")
+            if self._run.rank == call.counters.ranks[0]:
+                self._keys.append(f"{prefix}{call.seq}")
+                if len(self._keys) > _KEYS_KEPT:
+                    self._store.delete_key(self._keys.popleft())
 
     def _scan(self, call: Subject, tensors: list[torch.Tensor], reduce_op: str | None, is_result: bool = False) -> bool:
         """Whether the call's result may overflow."""
@@ -155,16 +159,12 @@ class VerifiedCalls(Calls):
                 )
                 if found.first is not None:
                     found = found._replace(first=found.first + before)
-                    self._end_for(finite.judge_alone(call, found, [one.shape for one in tensors], is_result))
+                    self._run.end_for(finite.judge_alone(call, found, [one.shape for one in tensors], is_result))
                 may_overflow |= found.may_overflow
             else:
                 may_overflow = finite.can_overflow(reduce_op)
             before += tensor.numel()
         return may_overflow
-
-    def _end_for(self, finding: Finding | None) -> None:
-        if finding:
-            self._run.end_job(finding)
 
 
 def _on_host(tensor: torch.Tensor) -> Array:
