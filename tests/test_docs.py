@@ -43,6 +43,14 @@ def test_demo(tmp_path):
     assert job.status == 0 and "Each fault was named" in job.output, job.output
 
 
+@pytest.mark.parametrize("name", ["train.py", "overlap.py", "ddp.py"])
+def test_the_examples_pass_every_check(name, tmp_path):
+    if name == "ddp.py":
+        pytest.importorskip("torch")
+    job = jobs.run(2, [jobs.ROOT / "examples" / name], tmp_path, REFCOMM_VERIFY="all")
+    assert job.status == 0 and "refcomm: " not in job.output, job.output
+
+
 def test_an_installed_copy_runs_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(jobs.ROOT / "refcomm", source / "refcomm")

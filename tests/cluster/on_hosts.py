@@ -51,6 +51,14 @@ def test_a_healthy_job_keeps_its_records_apart_and_leaves_none(tmp_path):
     assert (tmp_path / "left").read_text() == "" and not (tmp_path / "refcomm-runs").exists()
 
 
+@pytest.mark.parametrize("name", ["swapped_once_in_a_long_run", "declared_double"])
+def test_a_suspicion_is_said_once_for_two_hosts(name, tmp_path):
+    arguments = ["-m", "refcomm", "run", jobs.ROOT / "tests" / "verify" / "programs.py", name]
+    with jobs.Job(0, arguments, tmp_path, [SCRIPTS / "two_hosts", "-n", "2"]) as job:
+        assert job.wait().status == 0 and job.output.count("refcomm: warning") == 1, job.output
+    assert len(jobs.analyze(tmp_path / "refcomm-runs")["warnings"]) == 1
+
+
 def test_the_check_crosses_hosts(tmp_path):
     with start(tmp_path, "mismatch", 3) as job:
         assert verdict(job) == [("mismatch", [3])]

@@ -76,6 +76,16 @@ def test_a_stored_run_with_a_compiled_library_and_a_window_opens_whole(tmp_path,
     ]
 
 
+def test_a_stored_run_with_a_suspicion_and_a_nan_opens_whole(tmp_path, analyze):
+    unpack_sample("1.5", tmp_path)
+    status, report = analyze(tmp_path)
+    assert (status, report["world_size"], report["notes"]) == (1, 3, [])
+    assert [(finding["kind"], finding["culprits"]) for finding in report["findings"]] == [("nonfinite", [1])]
+    # The swap has left the ring, and is found in the pages of lines.
+    warnings = {warning["field"]: warning for warning in report["warnings"]}
+    assert set(warnings) == {"dtype", "line"} and warnings["line"]["collective_seq_id"] == 2
+
+
 @pytest.mark.parametrize("version", ["1.0", "1.1", "1.2"])
 def test_a_stored_run_opens_whole(version, tmp_path, analyze):
     unpack_sample(version, tmp_path)

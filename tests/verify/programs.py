@@ -277,6 +277,7 @@ def look_alikes():
     comm.Allreduce(MPI.IN_PLACE, np.array([np.inf]), MPI.MIN)
     assert comm.allreduce(-np.inf, MPI.MAX) < 0
     comm.Sendrecv([array.array("d"), 0, MPI.DOUBLE], right, recvbuf=[array.array("d"), 0, MPI.DOUBLE])
+    comm.Ireduce_scatter_block(MPI.IN_PLACE, np.ones(2 * size)).Wait()
     comm.Sendrecv_replace(whole, right, source=left)
     comm.Send([np.full(1, np.nan), 9, MPI.DOUBLE], MPI.PROC_NULL)
     whole[:] = [np.nan, *range(1, size)]

@@ -81,8 +81,7 @@ def _buffers(family: str, group: Communicator, comm: Any, root: int | None, send
         return found._replace(send=own) if in_place else found
     blocks = size if family == "Reduce_scatter_block" else 1
     result = describe(receive, blocks if in_place else 1) if at_root else None
-    # Some of these results are left as they were.
-    is_written = not (family == "Exscan" and rank == 0) and not (family.startswith("Reduce_scatter") and in_place)
+    is_written = in_place or family != "Exscan" or rank > 0
     return Buffers(result if in_place else describe(send, blocks), result if is_written else None)
 
 

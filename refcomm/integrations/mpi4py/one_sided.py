@@ -16,6 +16,7 @@ from refcomm.integrations.mpi4py.session import Session
 from refcomm.integrations.mpi4py.specs import OP_NAMES
 from refcomm.transports.patching import Method, patch
 from refcomm.verify.calls import Subject
+from refcomm.verify.loans import Loan
 
 _HARMLESS_KEPT = 4096
 
@@ -85,23 +86,29 @@ class _Guard:
             try:
                 window, access = windows[self_.handle], read(*args, **kwargs)
                 rank, (start, count, datatype) = operator.index(access.rank), _target(access.target)
-                key = (
-                    window,
-                    name,
-                    rank,
-                    brief(access.send),
-                    brief(access.receive),
-                    count,
-                    datatype and element_in(datatype),
-                )
+                remote = count, datatype and element_in(datatype)
+                key = window, name, rank, brief(access.send), brief(access.receive), remote
                 is_known = start in self._harmless.get(key, ())
             except NOT_UNDERSTOOD:
                 rank = MPI.PROC_NULL
             if rank < 0 or rank >= len(window.peers):
                 return method(self_, *args, **kwargs)
+            epochs, call, loan = self._windows.epochs(window), None, None
             if not is_known:
-                self._inspect(name, window, access._replace(rank=rank, target=(start, count, datatype)), key)
-            request, kept = method(self_, *args, **kwargs), self._windows.epochs(window).kept[rank]
+                call, loan = self._inspect(
+                    name, window, access._replace(rank=rank, target=(start, count, datatype)), key
+                )
+            try:
+                request = method(self_, *args, **kwargs)
+            except BaseException:
+                if loan:
+                    loan.end(is_complete=False)
+                raise
+            kept = epochs.kept[rank]
+            if loan:
+                epochs.loans[rank].append(loan)
+            if call:
+                epochs.last_access[rank] = call
             if request is not None:
                 self._pending.hold(request)
                 return request
@@ -113,17 +120,19 @@ class _Guard:
 
         return wrapper
 
-    def _inspect(self, name: str, window: Communicator, access: Access, key: object) -> None:
+    def _inspect(
+        self, name: str, window: Communicator, access: Access, key: object
+    ) -> tuple[Subject | None, Loan | None]:
+        """Returns the call if its epoch is checked, and its loan."""
         inspector, tracker = self._inspector, self._interceptor.tracker
         call = Subject(tracker.rank, window.counters, name, tracker.find_site())
         buffers = Buffers(describe(access.send), describe(access.receive))
         fits, epochs = inspector.inspect(call, buffers), self._windows.epochs(window)
         # A library whose calls are missed may open and close epochs.
-        if inspector.checks_buffers and not tracker.missed:
-            if not epochs.may_access(access.rank):
-                what = f"is in no epoch for rank {window.peers[access.rank]}; call Fence, Start or Lock first"
-                inspector.run.end_job(call.misuse("epoch", what))
-            epochs.last_access[access.rank] = call
+        checks_epochs = inspector.checks_buffers and not tracker.missed
+        if checks_epochs and not epochs.may_access(access.rank):
+            what = f"is in no epoch for rank {window.peers[access.rank]}; call Fence, Start or Lock first"
+            inspector.run.end_job(call.misuse("epoch", what))
         local = buffers.send or buffers.receive
         starts = self._inspect_target(call, window.peers[access.rank], access, local) if local else range(0)
         if fits and not inspector.sees_every_call:
@@ -132,8 +141,7 @@ class _Guard:
             self._harmless[key] = starts
         # One that has a request is complete once that is, which is not followed.
         verify = inspector.verifier(call, buffers._replace(reduce_op=OP_NAMES.get(access.op.handle)))
-        if verify and (loan := verify(not name.startswith("R"))):
-            epochs.loans[access.rank].append(loan)
+        return call if checks_epochs else None, verify(not name.startswith("R")) if verify else None
 
     def _inspect_target(self, call: Subject, rank: int, access: Access, local: Description) -> range:
         """Returns the displacements at which such a call is within the window."""
