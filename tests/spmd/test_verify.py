@@ -138,7 +138,7 @@ def test_pending_receives_that_overlap_and_those_that_only_interleave(rank):
     dist.barrier()
     if rank == 0:
         works, line = [dist.irecv(grid[:, 0], 1), dist.irecv(grid[:, 1], 1)], here()
-        with pytest.raises(dist.BufferMisuseError, match=f"writes to memory that its pending recv from {line}"):
+        with pytest.raises(dist.BufferMisuseError, match=f"writes to memory that its pending irecv from {line}"):
             dist.irecv(grid[0], 1)
         assert all(work.wait() for work in works) and grid.tolist() == [[1, 2]] * 4
     dist.broadcast(grid, 0)
