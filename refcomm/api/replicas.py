@@ -20,6 +20,11 @@ def assert_replicated(value: Any, group: GroupLike = None, *, label: str | None 
     `value` is an array, a number, a string, or lists and dicts of those, such as a `state_dict`. The error names the
     odd rank and the first entry that differs. Ranks that agree exchange 8 bytes each.
     """
+    _compare(value, group, label)
+
+
+def _compare(value: Any, group: GroupLike, label: str | None) -> None:
+    """The search for the user's line skips a public function and its helper."""
     if (target := member(group)) is None:
         return
     refuse_in_trace(op := ops.ASSERT_REPLICATED)
