@@ -28,9 +28,10 @@ def write_run(folder, size, hangs):
         if hangs and not late:
             enter(tracker, world, "all_reduce")
         tracker.note(ending={"how": "terminated" if hangs else "finished"})
+        first = tracker.writer.sections["entries"][0] // 8
         # All ranks make a call every 10 ms, and the late one comes 5 ms after the others.
         for call in range(CALLS - 1):
-            at, base = epoch + call * SECOND // 100, tracker.first + call * ENTRY_WORDS
+            at, base = epoch + call * SECOND // 100, first + call * ENTRY_WORDS
             tracker.writer.words[base + CREATED_WORD] = at + late * SECOND // 200
             tracker.writer.words[base + ENDED_WORD] = at + SECOND // 190
         if hangs and not late:
