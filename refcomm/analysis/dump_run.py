@@ -294,7 +294,7 @@ def _add_notes(run: Run, gaps: Gaps, catalogue: Catalogue, tables: dict[int, Tab
         names = ", ".join(gaps.unlisted[:8]) + ", ..." * (len(gaps.unlisted) > 8)
         notes.append(f"the members of group {names} are not on record; ranks that never used one are not counted in it")
     if "gloo" not in backends and (
-        failed := [rank for rank, record in run.records.items() if (record.entries["failed"] == GIVEN_UP).any()]
+        failed := [rank for rank, record in run.records.items() if (record.packed["failed"] == GIVEN_UP).any()]
     ):
         notes.append(f"{name_ranks(failed)} gave up on a call; dumps do not say when, or whether it had timed out")
     if "gloo" in backends:

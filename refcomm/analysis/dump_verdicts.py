@@ -50,7 +50,7 @@ def _merge_doubts(findings: list[Finding]) -> list[Finding]:
 def _is_stalled(run: Run, finding: Finding) -> bool:
     """Whether a culprit has given up on a call, or any other rank has one open."""
     return any(
-        (record.entries["failed"] == GIVEN_UP).any()
+        (record.packed["failed"] == GIVEN_UP).any()
         if rank in finding.culprits
         else any(c.is_open for c in record.calls)
         for rank, record in run.records.items()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from itertools import islice
 from operator import itemgetter
 
@@ -16,7 +16,7 @@ from refcomm.analysis.near_misses import never_started
 from refcomm.analysis.waits import compare_collective, compare_message, is_uncertain, last_message, unreceived
 from refcomm.records import layout
 from refcomm.records.frames import file_and_line, place
-from refcomm.records.model import GroupRecord, Record, RecordedCall, Run
+from refcomm.records.model import GroupKey, GroupRecord, Record, RecordedCall, Run
 
 _SUSPECTS_IN_A_GROUP = 100
 _MISMATCHES_IN_A_GROUP = 3
@@ -35,12 +35,11 @@ def find_mismatches(run: Run) -> list[Finding]:
 
 def collective_mismatches(run: Run) -> list[tuple[int, Finding]]:
     """Align each group's collectives by their number, and compare them. Each comes with its time, oldest first."""
-    # PyTorch gives one name to the groups that ranks make at the same point of a program, whoever is in them.
-    members: dict[tuple[str, tuple[int, ...]], list[Record]] = defaultdict(list)
+    members: dict[GroupKey, list[Record]] = defaultdict(list)
     found: list[tuple[int, Finding]] = []
     for record in run.records.values():
-        for name, group in record.groups.items():
-            members[name, group.ranks].append(record)
+        for group in record.groups.values():
+            members[group.key].append(record)
     for (name, _), records in members.items():
         group = records[0].groups[name]
         reported = 0
@@ -61,8 +60,10 @@ def collective_mismatches(run: Run) -> list[tuple[int, Finding]]:
 
 def message_mismatches(run: Run, receiver: Record) -> Iterator[tuple[RecordedCall, Finding]]:
     """The sends and receives of a PyTorch job that pair up and differ. refcomm's own calls raise an error at once."""
-    rows = receiver.entries if "torch_timeout" in receiver.state else receiver.entries[:0]
-    rows = rows[(rows["kind"] == layout.RECV) & (rows["pairing"] > 0)]
+    if "torch_timeout" not in receiver.state:
+        return
+    packed = receiver.packed
+    rows = packed.take(np.flatnonzero((packed["kind"] == layout.RECV) & (packed["pairing"] > 0)))
     names = {group.pg_id: name for name, group in receiver.groups.items()}
     for pg_id, peer, tag in np.unique(rows[["pg_id", "peer", "tag"]]).tolist():
         sender, name = run.records.get(peer), names.get(pg_id, "")
@@ -85,12 +86,14 @@ def _numbered(rows: NDArray[np.void]) -> NDArray[np.void]:
 
 def _suspects(group: GroupRecord, records: list[Record]) -> NDArray[np.int64]:
     """The numbers of the collectives whose fingerprints differ, or whose splits do not balance."""
+    alike: dict[Hashable, list[Record]] = defaultdict(list)
+    for record in records:
+        alike[record.collectives_key(group.name, "fingerprint", "pairing")].append(record)
     # Rings hold different stretches of the sequence, so merge them one by one, in memory for one ring.
     seqs = prints = balances = seen = np.empty(0, np.int64)
     differs = np.empty(0, np.bool_)
-    for record in records:
-        entries = record.entries
-        mine = (entries["kind"] == layout.COLLECTIVE) & (entries["pg_id"] == record.groups[group.name].pg_id)
+    for same in alike.values():
+        entries, mine = same[0].packed, same[0].is_collective(group.name)
         own_seqs, own_prints, own_balances = (
             entries[key][mine] for key in ("collective_seq", "fingerprint", "pairing")
         )
@@ -104,8 +107,9 @@ def _suspects(group: GroupRecord, records: list[Record]) -> NDArray[np.int64]:
             columns[:, old] = prints, balances, seen, differs
             seqs, (prints, balances, seen), differs = merged, columns[:3], columns[3].astype(np.bool_)
         differs[at] |= prints[at] != own_prints
-        balances[at] = (balances[at] + own_balances) % agreement.MODULUS
-        seen[at] += 1
+        # The product may wrap round, by a multiple of the modulus.
+        balances[at] = (balances[at] + own_balances * len(same)) % agreement.MODULUS
+        seen[at] += len(same)
     return seqs.compress(differs | ((balances != 0) & (seen == len(group.ranks))))
 
 

@@ -15,7 +15,7 @@ from refcomm.analysis import wording
 from refcomm.analysis.agreement import outvoted
 from refcomm.analysis.finding import Finding
 from refcomm.ranks import name_ranks
-from refcomm.records.lines import EXEMPT, PAGE, UNKNOWN, Page, pages_in, place_in, source_in
+from refcomm.records.lines import EXEMPT, PAGE, UNKNOWN, Page, PageReader, place_in, source_in
 from refcomm.records.model import GroupRecord, Run
 
 _COURSES_COMPARED = 8
@@ -54,7 +54,7 @@ class Pairing(NamedTuple):
 
 def find_swaps(run: Run) -> list[Finding]:
     """Suspicions: unrooted collectives that paired crossed lines."""
-    groups = {(group.name, group.ranks): group for record in run.records.values() for group in record.groups.values()}
+    groups = {group.key: group for record in run.records.values() for group in record.groups.values()}
     found = (
         swap
         for group in groups.values()
@@ -85,7 +85,8 @@ def _pages_by_rank(run: Run, group: GroupRecord) -> dict[int, list[Page]]:
     """A rank that has lost count of the group's calls is left out."""
     records = [run.records[rank] for rank in group.ranks if rank in run.records]
     counted = [one for one in records if not one.missed and group.name not in one.state.get("uncertain", ())]
-    return {record.rank: pages_in(record, group.name) for record in counted} if len(counted) > 1 else {}
+    reader = PageReader(group.name)
+    return {record.rank: reader.read(record) for record in counted} if len(counted) > 1 else {}
 
 
 def _courses(pages: Mapping[int, list[Page]]) -> list[Course]:

@@ -13,7 +13,7 @@ from refcomm.analysis.lines import parting_in
 from refcomm.ranks import name_ranks, unfold
 from refcomm.records import layout
 from refcomm.records.frames import NO_CALLERS_FILE, file_and_line, place
-from refcomm.records.model import ALIVE, BY_EACH_OTHER, KILLED, GroupRecord, Record, RecordedCall, Run
+from refcomm.records.model import ALIVE, BY_EACH_OTHER, KILLED, GroupKey, GroupRecord, Record, RecordedCall, Run
 
 _UNMATCHED = "cannot be matched with the other ranks' calls, since"
 
@@ -53,7 +53,7 @@ def find_waits(run: Run, min_age: float, fronts: Mapping[tuple[int, int], Record
 
     Of the calls that are queued on a GPU, only `fronts` count, which are keyed by rank and id.
     """
-    collectives: dict[tuple[str, int, tuple[int, ...]], Wait] = {}
+    collectives: dict[tuple[GroupKey, int], Wait] = {}
     messages = []
     for rank, record in run.records.items():
         if record.presence != ALIVE or record.partial:
@@ -80,7 +80,7 @@ def find_waits(run: Run, min_age: float, fronts: Mapping[tuple[int, int], Record
             # Unwatched collectives in a queue share the fate of the first.
             elif call.mode != layout.UNWATCHED or call.group not in queued:
                 queued.add(call.group)
-                collectives.setdefault((call.group, call.collective_seq, group.ranks), Wait(group)).calls[rank] = call
+                collectives.setdefault((group.key, call.collective_seq), Wait(group)).calls[rank] = call
     for wait in collectives.values():
         _fill_collective(run, wait)
     for wait in (*collectives.values(), *messages):

@@ -8,13 +8,13 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-import time
 from pathlib import Path
 
 from refcomm.analysis.diagnosis import diagnose, suspicions
 from refcomm.analysis.finding import Finding
 from refcomm.analysis.sources import count_calls, headline, open_run
 from refcomm.analysis.wording import clip, printable
+from refcomm.cli._progress import Progress
 from refcomm.records.folder import UnreadableRun
 from refcomm.records.model import Json, Run
 
@@ -34,7 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     try:
-        folder, records = open_run(options.path, _Progress() if sys.stderr.isatty() else None)
+        with Progress("reading records") as progress:
+            folder, records = open_run(options.path, progress if sys.stderr.isatty() else None)
     except UnreadableRun as error:
         print(printable(f"refcomm analyze: {error}"), file=sys.stderr)
         return 2
@@ -74,17 +75,3 @@ def _text(folder: Path, records: Run, findings: list[Finding], summary: list[str
     if len(records.notes) > _NOTES_SHOWN:
         notes.append(f"note: {len(records.notes) - _NOTES_SHOWN} more; --json lists all.")
     return "\n".join([f"{folder}: {headline(records)}", *(lines or ["No fault found."]), *summary, *notes])
-
-
-class _Progress:
-    """A counter on the terminal that appears only if reading takes long, and leaves nothing behind."""
-
-    def __init__(self) -> None:
-        self._next = time.monotonic() + 0.2
-
-    def __call__(self, done: int, total: int) -> None:
-        if done == total:
-            print("\r\033[K", end="", file=sys.stderr, flush=True)
-        elif time.monotonic() >= self._next:
-            self._next = time.monotonic() + 0.2
-            print(f"\rreading records: {done}/{total}", end="", file=sys.stderr, flush=True)

@@ -8,15 +8,15 @@ Exits 0, or 2 if the input cannot be read or the output cannot be written.
 from __future__ import annotations
 
 import argparse
-import pickle
 import sys
 from pathlib import Path
 
 from refcomm.analysis.sources import open_run
 from refcomm.analysis.wording import printable
+from refcomm.cli._progress import Progress
 from refcomm.records.folder import UnreadableRun
 from refcomm.records.model import Run
-from refcomm.records.torch_export import to_dumps
+from refcomm.records.torch_export import write_dumps
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     try:
-        folder, records = open_run(options.path)
+        with Progress("reading records") as progress:
+            folder, records = open_run(options.path, progress)
         if options.output.resolve() == folder.resolve():
             raise UnreadableRun(f"{options.output}: expected an output apart from the input")
         written = _WRITERS[options.format](records, folder, options.output)
@@ -39,14 +40,9 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _write_torch(records: Run, source: Path, folder: Path) -> str:
-    folder.mkdir(parents=True, exist_ok=True)
-    # A dump left over from a larger job would be read as part of this one.
-    names = {f"trace_{rank}" for rank in records.records}
-    if stale := sorted(path.name for path in folder.glob("trace_*") if path.name not in names):
-        raise FileExistsError(f"{folder}: expected no dumps of another run in it, found {stale[0]}")
-    for rank, dump in to_dumps(records):
-        (folder / f"trace_{rank}").write_bytes(pickle.dumps(dump, protocol=4))
-    return f"the dumps of {len(names)} of {records.world_size} ranks"
+    with Progress("writing dumps") as progress:
+        write_dumps(records, folder, progress)
+    return f"the dumps of {len(records.records)} of {records.world_size} ranks"
 
 
 def _write_perfetto(records: Run, source: Path, path: Path) -> str:

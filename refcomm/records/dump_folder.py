@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import gc
-import multiprocessing
-import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from refcomm.records.dump_entries import Catalogue, Table, tabulate
 from refcomm.records.dump_files import MAX_BYTES, TOO_LARGE, NotADump, is_named_as_a_dump, parse, ranks_of
 from refcomm.records.folder import UnreadableRun, children, skip_notes
+from refcomm.records.workers import map_batches
 
 _MAX_FILES = 200_000
-_BATCH, _MAX_WORKERS, _WORTH_WORKERS = 16, 4, 8 << 20
+_WORTH_WORKERS = 8 << 20
 _HOW_TO_GET_DUMPS = (
     "To get dumps from an NCCL job when a call times out, start it with TORCH_FR_BUFFER_SIZE=2000, "
     "TORCH_NCCL_DUMP_ON_TIMEOUT=1 and TORCH_FR_DUMP_TEMP_FILE=FOLDER/rank_.\n"
@@ -106,33 +104,18 @@ def _size(path: Path) -> int:
 
 
 def _read_batches(paths: list[Path], size: int) -> Iterator[Batch]:
-    """Most of the time goes into unpickling, which only more processes can speed up."""
-    batches = [paths[start : start + _BATCH] for start in range(0, len(paths), _BATCH)]
-    processors = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
-    workers = min(processors, _MAX_WORKERS, len(batches))
-    if workers < 2 or size < _WORTH_WORKERS:
-        yield from map(_read_batch, batches)
-        return
     try:
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
-            yield from pool.map(_read_batch, batches)
+        yield from map_batches(_read_batch, paths, size >= _WORTH_WORKERS)
     except BrokenProcessPool:
         raise UnreadableRun(f"{paths[0].parent}: a process that read the dumps was killed; is memory short?") from None
 
 
-def _read_batch(paths: list[Path]) -> Batch:
+def _read_batch(paths: Sequence[Path]) -> Batch:
     catalogue = Catalogue()
     outcomes: dict[Path, Table | str] = {}
-    # A dump is a great many containers and no cycle. Collecting would take longer than reading.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        for path in paths:
-            try:
-                outcomes[path] = tabulate(parse(path), catalogue)
-            except NotADump as error:
-                outcomes[path] = str(error)
-    finally:
-        if collecting:
-            gc.enable()
+    for path in paths:
+        try:
+            outcomes[path] = tabulate(parse(path), catalogue)
+        except NotADump as error:
+            outcomes[path] = str(error)
     return catalogue, outcomes

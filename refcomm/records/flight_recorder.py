@@ -34,8 +34,9 @@ def calls_of(record: Record) -> list[RecordedCall]:
     return [call for call in calls if call.group in record.groups]
 
 
-def to_dump(record: Record) -> Json:
-    calls = calls_of(record)
+def to_dump(record: Record, calls: list[RecordedCall] | None = None) -> Json:
+    """`calls` saves decoding them again, for a caller that has them."""
+    calls = calls_of(record) if calls is None else calls
     by_group: dict[str, list[RecordedCall]] = {name: [] for name in record.groups}
     for call in calls:
         by_group[call.group].append(call)

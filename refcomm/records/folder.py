@@ -80,9 +80,12 @@ def load_run(folder: Path, progress: Callable[[int, int], None] | None = None) -
     files = record_files(folder)
     read: list[tuple[Path, Record]] = []
     skipped: dict[str, list[str]] = defaultdict(list)
+    columns: dict[bytes, bytes] = {}
     for done, path in enumerate(files, 1):
         try:
-            read.append((path, read_file(path)))
+            record = read_file(path)
+            record.packed.share(columns)
+            read.append((path, record))
         except UnreadableRecord as error:
             skipped[str(error)].append(path.name)
         if progress:
@@ -112,7 +115,7 @@ def load_run(folder: Path, progress: Callable[[int, int], None] | None = None) -
 
 def children(folder: Path) -> list[Path]:
     try:
-        return sorted(folder.iterdir())
+        return [folder / name for name in sorted(os.listdir(folder))]
     except OSError:
         return []
 

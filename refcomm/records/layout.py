@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import struct
 import zlib
-from typing import Any
 
 import numpy as np
 
@@ -102,11 +101,3 @@ def note_offset(section: tuple[int, int], stamp: int) -> int:
 
 def room_for_note(section: tuple[int, int]) -> int:
     return section[1] // 2 - FRAME.size
-
-
-def unframe(head: bytes, body: bytes) -> Any:
-    """The document in a frame, or None if it is torn."""
-    _, length, checksum = FRAME.unpack(head)
-    if not length or len(body) != length or zlib.crc32(body) != checksum:
-        return None
-    return json.loads(body)

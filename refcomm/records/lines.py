@@ -6,12 +6,12 @@ import base64
 import re
 import zlib
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from refcomm.records.frames import NO_CALLERS_FILE, Frame, file_and_line, is_thread_runner
 from refcomm.records.model import Json, Record
@@ -76,25 +76,80 @@ def _unpacked(distinct: tuple[str, ...], order: str) -> tuple[str, ...]:
     return tuple(map(distinct.__getitem__, places))
 
 
-def _page_of(number: int, lines: Mapping[int, str], last: int) -> list[str]:
-    """From lines by their call's number, up to call `last`."""
-    return list(map(lines.get, range(number * PAGE + 1, min(last, (number + 1) * PAGE) + 1), repeat(UNKNOWN)))
-
-
 def pages_in(record: Record, group: str) -> list[Page]:
-    """A rank writes its pages only now and then, so the latest calls come from the ring."""
-    pages = unpack(record.lines.get(group, ()))
-    end = (pages[-1].number + pages[-1].repeats - 1) * PAGE + len(pages[-1].lines) if pages else 0
-    if record.decode is None or group not in record.groups or end >= record.groups[group].collectives:
-        return pages
-    rows = record.collective_rows(group)
-    rows = rows[rows["collective_seq"] > end]
-    _, firsts, kinds = np.unique(rows["site"] << 32 ^ rows["spec"], return_index=True, return_inverse=True)
-    calls = [record.decode(rows[first]) for first in firsts]
-    texts = [lines_of(call.site)[is_exempt(vars(call.spec))] for call in calls]
-    later = dict(zip(rows["collective_seq"].tolist(), map(texts.__getitem__, kinds.tolist()), strict=True))
-    if later and end % PAGE:
-        unfinished = pages.pop()
-        later |= enumerate(unfinished.lines, unfinished.number * PAGE + 1)
-    numbers = sorted({(seq - 1) // PAGE for seq in later})
-    return pages + [Page(number, 1, tuple(_page_of(number, later, max(later)))) for number in numbers]
+    return PageReader(group).read(record)
+
+
+class _Unpaged(NamedTuple):
+    """The collectives that are in a rank's ring and not yet in its pages."""
+
+    seqs: NDArray[np.int64]
+    # For each of them, twice its site's number, and 1 more if it is exempt.
+    codes: NDArray[np.intp]
+    # For each site, a place in the ring.
+    sites: NDArray[np.intp]
+
+
+class PageReader:
+    """Reads one group's pages on many ranks. A rank that is in step with the one before takes little work."""
+
+    def __init__(self, group: str) -> None:
+        self._group = group
+        # By fingerprint, which covers the operation and the label.
+        self._exempt: dict[int, bool] = {}
+        self._key: Hashable = None
+        self._unpaged: _Unpaged
+        # The pages that `_unpaged` makes, by the unfinished page and the lines of its sites.
+        self._made: dict[Hashable, list[Page]] = {}
+        self._shared: dict[Page, Page] = {}
+
+    def read(self, record: Record) -> list[Page]:
+        """A rank writes its pages only now and then, so the latest calls come from the ring."""
+        group = self._group
+        pages = unpack(record.lines.get(group, ()))
+        end = (pages[-1].number + pages[-1].repeats - 1) * PAGE + len(pages[-1].lines) if pages else 0
+        if record.decode is None or group not in record.groups or end >= record.groups[group].collectives:
+            return pages
+        if (key := (end, record.collectives_key(group, "site", "fingerprint"))) != self._key:
+            self._key, self._unpaged, self._made = key, self._find_unpaged(record, end), {}
+        if not len(self._unpaged.seqs):
+            return pages
+        unfinished = pages.pop() if end % PAGE else None
+        lines = tuple(line for call in record.calls_at(self._unpaged.sites) for line in lines_of(call.site))
+        if (made := self._made.get((unfinished, lines))) is None:
+            made = [self._shared.setdefault(page, page) for page in _paged(self._unpaged, unfinished, lines)]
+            self._made[unfinished, lines] = made
+        return pages + made
+
+    def _find_unpaged(self, record: Record, end: int) -> _Unpaged:
+        seqs = record.packed["collective_seq"]
+        rows = np.flatnonzero(record.is_collective(self._group) & (seqs > end))
+        _, sites, site_of = _distinct(record.packed["site"], rows)
+        prints, examples, print_of = _distinct(record.packed["fingerprint"], rows)
+        new = [at for at, fingerprint in enumerate(prints) if fingerprint not in self._exempt]
+        for at, call in zip(new, record.calls_at(examples[new]), strict=True):
+            # A text that this rank has lost says nothing about the others.
+            if call.spec.op:
+                self._exempt[prints[at]] = is_exempt(vars(call.spec))
+        exempt = np.array([self._exempt.get(fingerprint, True) for fingerprint in prints], bool)
+        return _Unpaged(seqs[rows], 2 * site_of + exempt[print_of], sites)
+
+
+def _distinct(column: NDArray[Any], rows: NDArray[np.intp]) -> tuple[list[int], NDArray[np.intp], NDArray[np.intp]]:
+    """The values in `rows`, the last row that has each, and which of them each row has."""
+    values, which = np.unique(column[rows], return_inverse=True)
+    last = np.zeros(len(values), np.intp)
+    np.maximum.at(last, which, rows)
+    return values.tolist(), last, which
+
+
+def _paged(unpaged: _Unpaged, unfinished: Page | None, lines: Sequence[str]) -> Iterator[Page]:
+    numbers, offsets = np.divmod(unpaged.seqs - 1, PAGE)
+    texts, last = np.array(lines, object), int(unpaged.seqs.max())
+    for number in sorted({*np.unique(numbers).tolist(), *([unfinished.number] if unfinished else [])}):
+        page = np.empty(min(PAGE, last - number * PAGE), object)
+        page.fill(UNKNOWN)
+        page[offsets[numbers == number]] = texts[unpaged.codes[numbers == number]]
+        if unfinished and number == unfinished.number:
+            page[: len(unfinished.lines)] = unfinished.lines
+        yield Page(number, 1, tuple(page.tolist()))

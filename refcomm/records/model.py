@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from refcomm.clock import seconds_run
 from refcomm.ranks import fold, unfold
 from refcomm.records import layout
+from refcomm.records.packed import PackedEntries
 from refcomm.records.spec import Spec
 
 Json = dict[str, Any]
@@ -66,6 +67,17 @@ class RecordedCall:
 _plain_fields: Callable[[RecordedCall], Any] = attrgetter(*(item.name for item in fields(RecordedCall)[:-2]))
 
 
+class GroupKey(NamedTuple):
+    """PyTorch gives one name to the groups that ranks make at the same point of a program, whoever is in them."""
+
+    name: str
+    ranks: tuple[int, ...]
+
+    def __hash__(self) -> int:
+        # To hash every member for every member would take time in the square of a group's size.
+        return hash((self.name, self.ranks[:2], len(self.ranks)))
+
+
 @dataclass(slots=True)
 class GroupRecord:
     name: str
@@ -75,6 +87,10 @@ class GroupRecord:
     timeout: float
     closed: bool = False
     collectives: int = 0
+
+    @property
+    def key(self) -> GroupKey:
+        return GroupKey(self.name, self.ranks)
 
 
 @dataclass
@@ -99,8 +115,17 @@ class Record:
     damage: list[str] = field(default_factory=list)
     partial: bool = False
     # The whole ring, oldest first, and the means to decode one row. A live peer sends neither.
-    entries: NDArray[np.void] = field(default_factory=lambda: np.empty(0, layout.ENTRY))
+    packed: PackedEntries = field(default_factory=PackedEntries)
     decode: Callable[[np.void], RecordedCall] | None = None
+
+    @property
+    def entries(self) -> NDArray[np.void]:
+        """The whole ring, unpacked anew on each use."""
+        return self.packed.take(np.arange(len(self.packed)))
+
+    @entries.setter
+    def entries(self, rows: NDArray[np.void]) -> None:
+        self.packed = PackedEntries(rows)
 
     @property
     def rank(self) -> int:
@@ -152,16 +177,25 @@ class Record:
                 return call
         if self.decode is None or group not in self.groups:
             return None
-        rows = self.collective_rows(group)
-        rows = rows[rows["collective_seq"] == seq]
-        return self.decode(rows[0]) if len(rows) else None
+        found = np.flatnonzero(self.is_collective(group) & (self.packed["collective_seq"] == seq))
+        return next(iter(self.calls_at(found[:1])), None)
 
-    def collective_rows(self, group: str) -> NDArray[np.void]:
-        entries = self.entries
-        return entries.compress((entries["kind"] == layout.COLLECTIVE) & (entries["pg_id"] == self.groups[group].pg_id))
+    def calls_at(self, indices: NDArray[np.intp]) -> list[RecordedCall]:
+        """By their places in the ring."""
+        return list(map(self.decode, self.packed.take(indices))) if self.decode and len(indices) else []
+
+    def is_collective(self, group: str) -> NDArray[np.bool_]:
+        """For each entry, whether it is one of a group's collectives."""
+        return np.asarray(
+            (self.packed["kind"] == layout.COLLECTIVE) & (self.packed["pg_id"] == self.groups[group].pg_id)
+        )
+
+    def collectives_key(self, group: str, *fields: str) -> Hashable:
+        """Equal only for ranks whose collectives on a group have the same numbers and `fields`."""
+        return self.groups[group].pg_id, self.packed.key("kind", "pg_id", "collective_seq", *fields)
 
     def message_rows(self, kind: int, group: str, peer: int, tag: int) -> NDArray[np.void]:
-        rows = self.entries.compress((self.entries["kind"] == kind) & (self.entries["peer"] == peer))
+        rows = self.packed.take(np.flatnonzero((self.packed["kind"] == kind) & (self.packed["peer"] == peer)))
         return rows.compress((rows["tag"] == tag) & (rows["pg_id"] == self.groups[group].pg_id))
 
     def to_json(self) -> Json:

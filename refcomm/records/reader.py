@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
+import zlib
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +25,8 @@ _RECENT_CALLS = 4
 _CHANNELS_RECALLED = 16
 _MAX_SECTION_BYTES = 1 << 30
 _MAX_TAIL_BYTES = 65_536
+# Most frames are shorter, and so take one read.
+_SHORT_FRAME = 512
 
 
 class UnreadableRecord(Exception):
@@ -33,8 +38,11 @@ def read_file(path: Path) -> Record:
 
     def fetch_later(offset: int, size: int) -> bytes:
         try:
-            with path.open("rb", buffering=0) as file:
-                return os.pread(file.fileno(), size, offset)
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                return os.pread(descriptor, size, offset)
+            finally:
+                os.close(descriptor)
         except OSError:
             return b""
 
@@ -87,9 +95,9 @@ class Reader:
             raise UnreadableRecord(
                 f"format version {major}.{minor}, and this refcomm reads {layout.VERSION[0]}.x; upgrade refcomm"
             )
-        identity = self._document(layout.IDENTITY_AT, layout.HEADER_BYTES)[1]
-        if identity is None:
+        if not (body := self._frame(layout.IDENTITY_AT, layout.HEADER_BYTES)[1]):
             raise UnreadableRecord("the header is damaged or cut short")
+        identity = json.loads(body)
         self._sections: layout.Sections = identity.pop("sections")
         self._identity: Json = identity
         self._epoch = int(identity["epoch"])
@@ -98,7 +106,7 @@ class Reader:
         ):
             raise UnreadableRecord("the header's sizes are out of range")
         self._names: dict[int, str] = {}
-        self._texts: dict[int, Json] = {}
+        self._sites: dict[int, Json] = {}
         self._specs: dict[int, Spec] = {}
 
     def record(self, entries: bytes | None = None, picked: bool = False) -> Record:
@@ -137,32 +145,41 @@ class Reader:
             ended=ended - self._epoch if ended else None,
             waited=(waited or created) - self._epoch,
             spec=self._spec(spec),
-            site=self._text(site),
+            site=self._site(site),
         )
 
-    def _document(self, offset: int, limit: int) -> tuple[int, Any]:
-        head = self.fetch(offset, layout.FRAME.size)
-        if len(head) < layout.FRAME.size:
-            return -1, None
-        stamp, length, _ = layout.FRAME.unpack(head)
-        return stamp, layout.unframe(head, self.fetch(offset + len(head), min(length, limit)))
+    def _frame(self, offset: int, limit: int) -> tuple[int, bytes]:
+        """Its stamp and its body, which is empty if it is torn."""
+        data = self.fetch(offset, _SHORT_FRAME)
+        if len(data) < layout.FRAME.size:
+            return -1, b""
+        stamp, length, checksum = layout.FRAME.unpack_from(data)
+        if length > limit:
+            return stamp, b""
+        if len(body := data[layout.FRAME.size : layout.FRAME.size + length]) < length:
+            body = self.fetch(offset + layout.FRAME.size, length)
+        return stamp, body if len(body) == length and zlib.crc32(body) == checksum else b""
 
     def _note(self, section: str) -> Any:
         offset, size = self._sections[section]
-        copies = [self._document(start, size // 2) for start in (offset, offset + size // 2)]
-        whole = [copy for copy in copies if copy[1] is not None]
-        return max(whole, key=lambda copy: copy[0])[1] if whole else None
+        copies = [self._frame(start, size // 2) for start in (offset, offset + size // 2)]
+        whole = [copy for copy in copies if copy[1]]
+        return json.loads(max(whole, key=lambda copy: copy[0])[1]) if whole else None
 
-    def _text(self, position: int) -> Json:
-        if position not in self._texts:
-            offset, size = self._sections["texts"]
-            stamp, text = self._document(offset + position % size, size)
-            self._texts[position] = text if stamp == position and isinstance(text, dict) else {}
-        return self._texts[position]
+    def _text(self, position: int) -> bytes:
+        offset, size = self._sections["texts"]
+        stamp, body = self._frame(offset + position % size, size)
+        return body if stamp == position else b""
+
+    def _site(self, position: int) -> Json:
+        if position not in self._sites:
+            self._sites[position] = _fields_in(self._text(position))
+        return self._sites[position]
 
     def _spec(self, position: int) -> Spec:
         if position not in self._specs:
-            self._specs[position] = Spec(**self._text(position))
+            text = self._text(position)
+            self._specs[position] = _shared_spec(text) if len(text) < _SHORT_FRAME else Spec(**_fields_in(text))
         return self._specs[position]
 
     def _read_groups(self, record: Record) -> None:
@@ -196,13 +213,14 @@ class Reader:
             if len(data) < size:
                 _lacks(record, "its calls are cut short")
         rows = np.frombuffer(data, layout.ENTRY, len(data) // layout.ENTRY.itemsize)
-        whole = (rows["serial"] == rows["seal"]) & (rows["serial"] > 0) & (rows["kind"] <= layout.RECV)
-        whole &= (rows["peer"] >= layout.ANY_SOURCE) & (rows["peer"] < self._identity["world_size"])
-        torn = np.count_nonzero(~whole & ((rows["serial"] != 0) | (rows["seal"] != 0)))
+        serial, seal, peer = (rows[field].copy() for field in ("serial", "seal", "peer"))
+        whole = (serial == seal) & (serial > 0) & (rows["kind"] <= layout.RECV)
+        whole &= (peer >= layout.ANY_SOURCE) & (peer < self._identity["world_size"])
+        torn = np.count_nonzero(~whole & ((serial | seal) != 0))
         if torn:
             record.damage.append(f"{torn} half-written {'entry was' if torn == 1 else 'entries were'} left out")
         kept = np.flatnonzero(whole)
-        record.entries = entries = rows.take(kept[np.argsort(rows["serial"][kept], kind="stable")])
+        record.entries = entries = rows.take(kept[np.argsort(serial[kept], kind="stable")])
         if not len(entries):
             return
         record.calls_made = int(entries["serial"][-1])
@@ -235,6 +253,17 @@ class Reader:
         record.state["ending"] = {"how": "crashed", "error": crash[1]} if crash else {"how": "terminated"}
         if stack := next(iter(frames.from_dump(tail[crash.start() if crash else 0 :])), None):
             record.state["stack"] = stack
+
+
+def _fields_in(text: bytes) -> Json:
+    fields = json.loads(text) if text else None
+    return fields if isinstance(fields, dict) else {}
+
+
+@lru_cache(maxsize=4096)
+def _shared_spec(text: bytes) -> Spec:
+    """Ranks make the same calls, so each is parsed and kept once."""
+    return Spec(**_fields_in(text))
 
 
 def _lacks(record: Record, what: str) -> None:

@@ -7,39 +7,73 @@ receive for a collective that the other ranks have skipped.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+import pickle
+from collections.abc import Callable, Sequence
+from concurrent.futures.process import BrokenProcessPool
+from itertools import accumulate
+from pathlib import Path
 
 from refcomm import ops
 from refcomm.records.flight_recorder import OTHER_ENTRIES, calls_of, to_dump
 from refcomm.records.model import Json, Record, RecordedCall, Run
+from refcomm.records.workers import map_batches
 
 _PATTERNS = {op.name: op.pattern for op in vars(ops).values() if isinstance(op, ops.Op)}
+# Entries in all.
+_WORTH_WORKERS = 50_000
 
 
-def to_dumps(run: Run) -> Iterator[tuple[int, Json]]:
-    """Each rank with its dump."""
+def write_dumps(run: Run, folder: Path, progress: Callable[[int, int], None]) -> None:
+    """Write `trace_<rank>` for each rank that has a record. Raises `OSError`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    # A dump left over from a larger job would be read as part of this one.
+    names = {f"trace_{rank}" for rank in run.records}
+    if stale := sorted(path.name for path in folder.glob("trace_*") if path.name not in names):
+        raise FileExistsError(f"{folder}: expected no dumps of another run in it, found {stale[0]}")
+    starts = _starts(run)
+
+    def write(ranks: Sequence[int]) -> int:
+        for rank in ranks:
+            (folder / f"trace_{rank}").write_bytes(pickle.dumps(_dump(run.records[rank], starts), protocol=4))
+        return len(ranks)
+
+    large = sum(len(record.packed) for record in run.records.values()) >= _WORTH_WORKERS
+    try:
+        for done in accumulate(map_batches(write, list(run.records), large)):
+            progress(done, len(names))
+    except BrokenProcessPool:
+        raise OSError(f"{folder}: a process that wrote the dumps was killed; is memory short?") from None
+
+
+def _starts(run: Run) -> dict[str, int]:
+    """For each group, the first collective that no rank's ring has overwritten."""
     starts: dict[str, int] = {}
     for record in run.records.values():
         for name, group in record.groups.items():
-            first = int(record.collective_rows(name)["collective_seq"].min(initial=group.collectives + 1))
-            starts[name] = max(starts.get(name, 0), first)
-    for rank, record in run.records.items():
-        yield rank, _dump(record, starts)
+            seqs = record.packed["collective_seq"][record.is_collective(name)]
+            starts[name] = max(starts.get(name, 0), int(seqs.min(initial=group.collectives + 1)))
+    return starts
 
 
 def _dump(record: Record, starts: dict[str, int]) -> Json:
     """Only the collectives that no rank's ring has overwritten go under `entries`."""
-    dump = to_dump(record)
+    calls = calls_of(record)
+    dump = to_dump(record, calls)
     compared: list[Json] = []
     others = []
-    for call, entry in zip(calls_of(record), dump["entries"], strict=True):
-        entry |= {"call_id": call.id, "refcomm_op": call.op}
+    # By the identity of a spec. Entries share these lists, which pickle then writes once.
+    as_nccl: dict[tuple[int, str], Json] = {}
+    for call, entry in zip(calls, dump["entries"], strict=True):
+        entry["call_id"], entry["refcomm_op"] = call.id, call.op
         if entry["is_p2p"]:
             others.append(entry)
             continue
-        entry |= _as_nccl(call, entry, len(record.groups[call.group].ranks))
+        if (key := (id(call.spec), call.group)) not in as_nccl:
+            as_nccl[key] = _as_nccl(call, entry, len(record.groups[call.group].ranks))
+        entry |= as_nccl[key]
         if call.collective_seq >= starts[call.group]:
-            compared.append(entry | {"record_id": len(compared)})
+            entry["record_id"] = len(compared)
+            compared.append(entry)
         else:
             others.append(entry)
     for name, group in record.groups.items():

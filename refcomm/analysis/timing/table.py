@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from refcomm.records import layout
 from refcomm.records.dump_entries import COMPLETED, GIVEN_UP
-from refcomm.records.model import GroupRecord, Record, RecordedCall, Run
+from refcomm.records.model import GroupKey, GroupRecord, Record, RecordedCall, Run
 
 Column = NDArray[Any]
 
 DONE, FAILED, OPEN = range(3)
 _FEWEST_CALLS = 64
-_COPIED = ("kind", "peer", "tag", "pairing", "collective_seq", "fingerprint")
+_AS_ON_RECORD = ("kind", "peer", "tag", "pairing", "collective_seq", "fingerprint")
 
 
 @dataclass
@@ -28,9 +28,9 @@ class CallTable:
     rows_of: dict[int, slice]
     # For each rank whose earlier calls are lacking, the row from which none is.
     whole_from: dict[int, int]
-    # Each row's rank, and its index in that rank's `entries`.
+    # The rows as they are on record.
+    entries: NDArray[np.void]
     rank: Column
-    entry: Column
     # An index into `groups`.
     group: Column
     state: Column
@@ -55,11 +55,11 @@ class CallTable:
     def call(self, row: int) -> RecordedCall:
         record = self.run.records[int(self.rank[row])]
         assert record.decode is not None
-        return record.decode(record.entries[self.entry[row]])
+        return record.decode(self.entries[row])
 
     def raw(self, rank: int, name: str) -> Column:
         """A field of one rank's entries that has no column."""
-        return self.run.records[rank].entries[name][self.entry[self.rows_of[rank]]]
+        return self.entries[name][self.rows_of[rank]]
 
     def by_fingerprint(self, rows: Column) -> tuple[list[RecordedCall], Column]:
         """One call for each operation among `rows`, and which of them each row is like."""
@@ -74,46 +74,57 @@ class CallTable:
 def tabulate(run: Run, limit: int | None = None) -> CallTable:
     """With `limit`, only each rank's latest calls are taken, about that many in all."""
     share = None if limit is None else max(_FEWEST_CALLS, limit // len(run.records))
-    # Dumps give wall-clock times, which are too large for a float to hold exactly.
-    origin = min((int(r.entries["created"].min()) for r in run.records.values() if len(r.entries)), default=0)
-    groups: dict[tuple[str, tuple[int, ...]], tuple[int, GroupRecord]] = {}
-    parts, rows_of, whole_from, count = [], {}, {}, 0
+    groups: dict[GroupKey, tuple[int, GroupRecord]] = {}
+    parts, numbers, rows_of, whole_from, count = [], [], {}, {}, 0
     for rank, record in run.records.items():
-        entries = record.entries
-        numbers = np.full(len(entries), -1, np.int32)
+        own = np.full(len(record.packed), -1, np.int32)
+        pg_ids = record.packed["pg_id"]
         for group in record.groups.values():
-            number = groups.setdefault((group.name, group.ranks), (len(groups), group))[0]
-            numbers[entries["pg_id"] == group.pg_id] = number
-        is_open = entries["failed"] != COMPLETED if run.gaps else entries["ended"] == 0
-        oldest = max(0, len(entries) - share) if share else 0
-        if not run.gaps and len(entries) and record.calls_made > len(entries):
-            # Calls that stay open outlive their neighbours in the ring.
-            recent = entries["serial"] > record.calls_made - len(entries)
-            oldest = max(oldest, int(recent.argmax()))
-        kept = np.flatnonzero((numbers >= 0) & (is_open | (np.arange(len(entries)) >= oldest)))
+            own[pg_ids == group.pg_id] = groups.setdefault(group.key, (len(groups), group))[0]
+        kept, first = _choose(record, own >= 0, share, bool(run.gaps))
         rows_of[rank] = slice(count, count + len(kept))
-        first = int(np.searchsorted(kept, oldest))
-        if first < len(kept) and (oldest or entries["serial"][0] > 1):
+        if first is not None:
             whole_from[rank] = count + first
         count += len(kept)
-        rows = entries.take(kept)
-        times = _dump_times(rows, origin) if run.gaps else _record_times(record, rows)
-        own = {"rank": np.full(len(kept), rank, np.int32), "entry": kept.astype(np.int32), "group": numbers[kept]}
-        parts.append(own | times | {name: rows[name].copy() for name in _COPIED})
-    columns = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
-    return CallTable(run, [group for _, group in groups.values()], rows_of, whole_from, **columns)
+        # As bytes, which NumPy joins far faster than fields.
+        parts.append(record.packed.take(kept).tobytes())
+        numbers.append(own[kept])
+    rows = np.frombuffer(b"".join(parts), layout.ENTRY)
+    parts.clear()
+    counts = list(map(len, numbers))
+    columns = {"rank": np.repeat(np.array(list(rows_of), np.int32), counts), "group": np.concatenate(numbers)}
+    columns |= _dump_times(run, rows) if run.gaps else _record_times(run, rows, counts)
+    columns |= {name: rows[name] for name in _AS_ON_RECORD}
+    return CallTable(run, [group for _, group in groups.values()], rows_of, whole_from, rows, **columns)
 
 
-def _record_times(record: Record, rows: NDArray[np.void]) -> dict[str, Column]:
-    epoch, mode = record.identity["epoch"], rows["mode"]
+def _choose(record: Record, usable: Column, share: int | None, is_a_dump: bool) -> tuple[Column, int | None]:
+    """A rank's open and latest entries; and if earlier calls are lacking, from which of these on none is."""
+    entries, serials = record.packed, record.packed["serial"]
+    oldest = max(0, len(entries) - share) if share else 0
+    if not is_a_dump and len(entries) and record.calls_made > len(entries):
+        # Calls that stay open outlive their neighbours in the ring.
+        oldest = max(oldest, int((serials > record.calls_made - len(entries)).argmax()))
+    wanted = entries["failed"] != COMPLETED if is_a_dump else entries["ended"] == 0
+    wanted[oldest:] = True
+    kept = np.flatnonzero(usable & wanted)
+    first = int(kept.searchsorted(oldest))
+    return kept, first if first < len(kept) and (oldest or serials[0] > 1) else None
+
+
+def _record_times(run: Run, rows: NDArray[np.void], counts: list[int]) -> dict[str, Column]:
+    """`counts` says how many of the rows each rank has."""
+    records, mode = run.records.values(), rows["mode"]
+    epoch = np.repeat([record.identity["epoch"] for record in records], counts)
+    heartbeat = np.repeat([record.heartbeat / 1e9 for record in records], counts)
     created, started, ended, waited = ((rows[key] - epoch) / 1e9 for key in ("created", "started", "ended", "waited"))
     is_open, is_collective = rows["ended"] == 0, rows["kind"] == layout.COLLECTIVE
-    ended = np.maximum(created, np.where(is_open, record.heartbeat / 1e9, ended))
+    ended = np.maximum(created, np.where(is_open, heartbeat, ended))
     blocks = (mode == layout.BLOCKED) | (mode == layout.BOUNDED)
     # Polling a message is how a program listens while it works.
     awaited = (rows["waited"] != 0) & (is_collective | (mode != layout.POLLED))
     blocked = np.clip(np.where(awaited, waited, np.where(blocks, created, ended)), created, ended)
-    checks = bool(record.identity.get("check")) and not record.identity.get("intercepted")
+    checks = np.repeat([bool(r.identity.get("check")) and not r.identity.get("intercepted") for r in records], counts)
     return {
         "state": np.where(is_open, OPEN, np.where(rows["failed"], FAILED, DONE)).astype(np.int8),
         "created": created,
@@ -124,7 +135,9 @@ def _record_times(record: Record, rows: NDArray[np.void]) -> dict[str, Column]:
     }
 
 
-def _dump_times(rows: NDArray[np.void], origin: int) -> dict[str, Column]:
+def _dump_times(run: Run, rows: NDArray[np.void]) -> dict[str, Column]:
+    # Dumps give wall-clock times, which are too large for a float to hold exactly.
+    origin = min((int(r.packed["created"].min()) for r in run.records.values() if len(r.packed)), default=0)
     state, created = rows["failed"], (rows["created"] - origin) / 1e9
     timed = (state == COMPLETED) & (rows["ended"] >= rows["created"]) & (rows["created"] > 0)
     return {

@@ -29,7 +29,7 @@ def find_awaited(timing: Timing) -> dict[int, Sequence[int]]:
     for row in np.flatnonzero((table.state == OPEN) | (table.state == FAILED))[-_LOOKED_AT:].tolist():
         rank = int(table.rank[row])
         if table.state[row] == OPEN or run.gaps:
-            serial = int(run.records[rank].entries["serial"][table.entry[row]])
+            serial = int(table.entries["serial"][row])
             awaited[row] = holders.get((rank, serial - 1), ())
         elif table.kind[row] == layout.COLLECTIVE:
             failed[int(table.group[row]), int(table.collective_seq[row])].append(row)

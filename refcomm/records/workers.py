@@ -1,0 +1,48 @@
+"""Spreads the reading or writing of dumps over processes. Most of the time goes into pickle, which holds the GIL."""
+
+from __future__ import annotations
+
+import gc
+import multiprocessing
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures.process import ProcessPoolExecutor
+from typing import Any, TypeVar
+
+Item, Outcome = TypeVar("Item"), TypeVar("Outcome")
+
+_BATCH, _MAX_WORKERS = 16, 4
+# In a worker. It comes by the fork, since it may hold a whole run.
+_work: Callable[[Any], Any]
+
+
+def map_batches(work: Callable[[Sequence[Item]], Outcome], items: Sequence[Item], large: bool) -> Iterator[Outcome]:
+    """The outcome for each few items, in order. Only a `large` job is worth workers. Raises `BrokenProcessPool`."""
+    batches = [items[start : start + _BATCH] for start in range(0, len(items), _BATCH)]
+    processors = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+    workers = min(processors, _MAX_WORKERS, len(batches))
+    if workers < 2 or not large:
+        yield from (_without_collecting(work, batch) for batch in batches)
+        return
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work,)) as pool:
+        yield from pool.map(_work_on, batches)
+
+
+def _start_worker(work: Callable[[Any], Any]) -> None:
+    global _work
+    _work = work
+
+
+def _work_on(batch: Sequence[Any]) -> Any:
+    return _without_collecting(_work, batch)
+
+
+def _without_collecting(work: Callable[[Sequence[Item]], Outcome], batch: Sequence[Item]) -> Outcome:
+    """A dump is a great many containers and no cycle. Collecting would take longer than the work."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return work(batch)
+    finally:
+        if collecting:
+            gc.enable()
