@@ -1,6 +1,7 @@
-"""Time `refcomm analyze` and `refcomm report` on made-up runs of many ranks, with 2,000 calls each."""
+"""Time `refcomm analyze`, `report` and `export` on made-up runs of many ranks, with 2,000 calls each."""
 
 import argparse
+import contextlib
 import os
 import subprocess
 import sys
@@ -8,13 +9,17 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from refcomm.records.layout import COUNTERS_USED_WORD, CREATED_WORD, ENDED_WORD, ENTRY_WORDS, HEADER_BYTES
+from refcomm.records.layout import COUNTERS_USED_WORD, CREATED_WORD, ENDED_WORD, ENTRY, ENTRY_WORDS, HEADER_BYTES
 from tests import jobs
 from tests.simulation import SECOND, enter, new_tracker
 
 CALLS = 2000
+# Dumps take 0.4 MB a rank.
+MOST_RANKS_EXPORTED = 1024
 
 
 def write_run(folder, size, hangs):
@@ -39,21 +44,42 @@ def write_run(folder, size, hangs):
         memory = tracker.writer.memory
         pages = [(offset, memory[offset : offset + 4096]) for offset in range(HEADER_BYTES, len(memory), 4096)]
         bodies.append([(offset, page) for offset, page in pages if any(page)])
+    draw = np.random.default_rng(0)
     for rank in range(size):
-        tracker = new_tracker(folder / "run", rank, size, epoch=epoch)
+        # No two hosts have the same clock and no two ranks the same times, which the analysis could store once.
+        skew = rank // 4 * 7 * SECOND
+        tracker = new_tracker(folder / "run", rank, size, epoch=epoch + skew)
         body = bodies[rank == size // 3]
         for offset, page in body:
             tracker.writer.memory[offset : offset + len(page)] = page
+        rows = np.frombuffer(tracker.writer.memory, ENTRY, CALLS, tracker.writer.sections["entries"][0])
+        for field in ("created", "ended"):
+            rows[field] += (skew + draw.integers(SECOND // 10_000, size=CALLS)) * (rows[field] != 0)
+        rows["started"] = rows["waited"] = rows["created"]
         tracker.writer.words[COUNTERS_USED_WORD] = 1
-        tracker.beat(epoch + 600 * SECOND)
+        tracker.beat(epoch + skew + 600 * SECOND)
         tracker.writer.close()
 
 
+def resident_bytes(pid):
+    """Of a process and its workers. Pages that they share count for each."""
+    with contextlib.suppress(OSError):
+        own = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        return own + sum(map(resident_bytes, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+    return 0
+
+
 def measure(*arguments):
-    began = time.perf_counter()
-    command = [sys.executable, "-m", "refcomm", *arguments]
-    usage = os.wait4(subprocess.Popen(command, env=jobs.environment()).pid, 0)[2]
-    return f"{time.perf_counter() - began:.1f} s, {usage.ru_maxrss / 1024:.0f} MB"
+    began, peak = time.perf_counter(), 0
+    child = subprocess.Popen([sys.executable, "-m", "refcomm", *arguments], env=jobs.environment())
+    while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
+        peak = max(peak, resident_bytes(child.pid))
+        time.sleep(0.02)
+    seconds, usage = time.perf_counter() - began, ended[2]
+    return (
+        f"{seconds:.1f} s, {max(peak / 1024, usage.ru_maxrss) / 1024:.0f} MB "
+        f"({usage.ru_utime + usage.ru_stime:.1f} s of CPU, {usage.ru_inblock / 2048:.0f} MB from the disk)"
+    )
 
 
 def main():
@@ -66,7 +92,11 @@ def main():
                 page = Path(folder, "report.html")
                 print(f"{size} ranks, analyze: {measure('analyze', f'{folder}/run')}", flush=True)
                 cost = measure("report", f"{folder}/run", "-o", str(page))
-                print(f"{size} ranks, report: {cost}, a page of {page.stat().st_size / 1000:.0f} kB\n", flush=True)
+                print(f"{size} ranks, report: {cost}, a page of {page.stat().st_size / 1000:.0f} kB", flush=True)
+                if size <= MOST_RANKS_EXPORTED:
+                    cost = measure("export", f"{folder}/run", "--format", "torch", "-o", f"{folder}/dumps")
+                    print(f"{size} ranks, export: {cost}", flush=True)
+                print()
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ def open_run(path: Path, progress: Callable[[int, int], None] | None = None) -> 
         if not path.is_dir():
             raise
         return path, to_run(read_dumps(path, progress))
-    return folder, load_run(folder, progress)
+    return folder, load_run(folder, progress, may_fork=True)
 
 
 def count_calls(run: Run) -> int:

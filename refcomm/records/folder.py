@@ -7,10 +7,12 @@ import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Mapping
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 from refcomm.ranks import name_ranks
 from refcomm.records import layout, processes
+from refcomm.records.bulk_reader import read_records
 from refcomm.records.deaths import MAX_DRIFT, mark_deaths
 from refcomm.records.model import KILLED, SILENT, Record, Run
 from refcomm.records.reader import UnreadableRecord, read_file
@@ -75,21 +77,21 @@ def find_run(path: Path) -> Path:
     return max(runs, key=lambda child: _start_time(runs[child]))
 
 
-def load_run(folder: Path, progress: Callable[[int, int], None] | None = None) -> Run:
+def load_run(folder: Path, progress: Callable[[int, int], None] | None = None, may_fork: bool = False) -> Run:
     """Read every record in a folder, and work out which ranks were still alive at its end."""
     files = record_files(folder)
     read: list[tuple[Path, Record]] = []
     skipped: dict[str, list[str]] = defaultdict(list)
-    columns: dict[bytes, bytes] = {}
-    for done, path in enumerate(files, 1):
-        try:
-            record = read_file(path)
-            record.packed.share(columns)
-            read.append((path, record))
-        except UnreadableRecord as error:
-            skipped[str(error)].append(path.name)
-        if progress:
-            progress(done, len(files))
+    try:
+        for done, (path, outcome) in enumerate(zip(files, read_records(files, may_fork), strict=True), 1):
+            if isinstance(outcome, Record):
+                read.append((path, outcome))
+            else:
+                skipped[outcome].append(path.name)
+            if progress:
+                progress(done, len(files))
+    except BrokenProcessPool:
+        raise UnreadableRun(f"{folder}: a process that read the records was killed; is memory short?") from None
     if not read:
         raise UnreadableRun(f"{folder}: no readable record; " + "; ".join(skip_notes(skipped)))
 

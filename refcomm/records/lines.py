@@ -86,8 +86,8 @@ class _Unpaged(NamedTuple):
     seqs: NDArray[np.int64]
     # For each of them, twice its site's number, and 1 more if it is exempt.
     codes: NDArray[np.intp]
-    # For each site, a place in the ring.
-    sites: NDArray[np.intp]
+    # An entry for each site. It leads to the site on every rank that keeps its sites in the same places.
+    sites: list[np.void]
 
 
 class PageReader:
@@ -115,7 +115,7 @@ class PageReader:
         if not len(self._unpaged.seqs):
             return pages
         unfinished = pages.pop() if end % PAGE else None
-        lines = tuple(line for call in record.calls_at(self._unpaged.sites) for line in lines_of(call.site))
+        lines = tuple(line for row in self._unpaged.sites for line in lines_of(record.decode(row).site))
         if (made := self._made.get((unfinished, lines))) is None:
             made = [self._shared.setdefault(page, page) for page in _paged(self._unpaged, unfinished, lines)]
             self._made[unfinished, lines] = made
@@ -132,7 +132,7 @@ class PageReader:
             if call.spec.op:
                 self._exempt[prints[at]] = is_exempt(vars(call.spec))
         exempt = np.array([self._exempt.get(fingerprint, True) for fingerprint in prints], bool)
-        return _Unpaged(seqs[rows], 2 * site_of + exempt[print_of], sites)
+        return _Unpaged(seqs[rows], 2 * site_of + exempt[print_of], list(record.packed.take(sites)))
 
 
 def _distinct(column: NDArray[Any], rows: NDArray[np.intp]) -> tuple[list[int], NDArray[np.intp], NDArray[np.intp]]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
 import zlib
 from collections.abc import Callable, Iterable
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -35,22 +36,26 @@ class UnreadableRecord(Exception):
 
 def read_file(path: Path) -> Record:
     """Read a record. The texts of old entries are fetched when asked for, which keeps large runs small."""
-
-    def fetch_later(offset: int, size: int) -> bytes:
-        try:
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                return os.pread(descriptor, size, offset)
-            finally:
-                os.close(descriptor)
-        except OSError:
-            return b""
-
     try:
         with path.open("rb", buffering=0) as file:
-            return read_descriptor(file.fileno(), fetch_later)
+            if hasattr(os, "posix_fadvise"):
+                # Most of a record is empty, and reading ahead would fetch that too.
+                with contextlib.suppress(OSError):
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+            return read_descriptor(file.fileno(), partial(_fetch_from, str(path)))
     except OSError as error:
         raise UnreadableRecord(error.strerror or str(error)) from error
+
+
+def _fetch_from(path: str, offset: int, size: int) -> bytes:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.pread(descriptor, size, offset)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return b""
 
 
 def read_descriptor(descriptor: int, fetch_later: Source | None = None) -> Record:

@@ -1,4 +1,4 @@
-"""Spreads the reading or writing of dumps over processes. Most of the time goes into pickle, which holds the GIL."""
+"""Spreads work on many ranks' files over processes, since most of it holds the GIL."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import multiprocessing
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures.process import ProcessPoolExecutor
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 Item, Outcome = TypeVar("Item"), TypeVar("Outcome")
@@ -21,11 +22,12 @@ def map_batches(work: Callable[[Sequence[Item]], Outcome], items: Sequence[Item]
     batches = [items[start : start + _BATCH] for start in range(0, len(items), _BATCH)]
     processors = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
     workers = min(processors, _MAX_WORKERS, len(batches))
-    if workers < 2 or not large:
-        yield from (_without_collecting(work, batch) for batch in batches)
-        return
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work,)) as pool:
-        yield from pool.map(_work_on, batches)
+    with _no_collection():
+        if workers < 2 or not large:
+            yield from map(work, batches)
+            return
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work,)) as pool:
+            yield from pool.map(_work_on, batches)
 
 
 def _start_worker(work: Callable[[Any], Any]) -> None:
@@ -34,15 +36,16 @@ def _start_worker(work: Callable[[Any], Any]) -> None:
 
 
 def _work_on(batch: Sequence[Any]) -> Any:
-    return _without_collecting(_work, batch)
+    return _work(batch)
 
 
-def _without_collecting(work: Callable[[Sequence[Item]], Outcome], batch: Sequence[Item]) -> Outcome:
-    """A dump is a great many containers and no cycle. Collecting would take longer than the work."""
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """A dump or a record is a great many containers and no cycle. Collecting would take longer than the work."""
     collecting = gc.isenabled()
     gc.disable()
     try:
-        return work(batch)
+        yield
     finally:
         if collecting:
             gc.enable()

@@ -35,7 +35,8 @@ def align(table: CallTable, meetings: Meetings) -> list[int]:
                 continue
             offsets[rows] = fitted
             shared.add(rows, offsets)
-            loose += np.unique(table.rank[rows]).tolist() * apart
+            if apart:
+                loose += np.unique(table.rank[rows]).tolist()
         if len(left) == len(clocks):
             apart = True
             loose += np.unique(table.rank[left[0]]).tolist()
@@ -121,7 +122,7 @@ class _SharedClock:
         least = (self._last_in[number[needs]] - table.ended[needs] * (1 + rate)).max(initial=-np.inf)
         most = (self._first_out[number[gives]] - table.created[gives] * (1 + rate)).min(initial=np.inf)
         if len(marks):
-            offset = float(np.median(gaps - rate * marks))
+            offset = _median(gaps - rate * marks)
         else:
             offset = _tight_bound(least, here) if waits_here else _tight_bound(most, there)
         offset = min(max(offset, min(least, most)), max(least, most))
@@ -135,12 +136,18 @@ def _drift(marks: Column, gaps: Column) -> float:
         return 0.0
     order, third = np.argsort(marks), len(marks) // 3
     early, late = order[:third], order[-third:]
-    rise, span = (float(np.median(values[late]) - np.median(values[early])) for values in (gaps, marks))
+    rise, span = (_median(values[late]) - _median(values[early]) for values in (gaps, marks))
     if span <= 0:
         return 0.0
     rest = gaps - rise / span * marks
-    stands_out = abs(rise) > 3 * np.median(np.abs(rest - np.median(rest)))
+    stands_out = abs(rise) > 3 * _median(np.abs(rest - _median(rest)))
     return rise / span if stands_out and abs(rise) <= _MOST_DRIFT * span else 0.0
+
+
+def _median(values: Column) -> float:
+    """For the few values of one host, NumPy's takes ten times as long."""
+    ordered = np.sort(values)
+    return float(ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]) / 2
 
 
 def _tight_bound(bound: float, waits: Column) -> float:

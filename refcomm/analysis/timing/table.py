@@ -100,16 +100,16 @@ def tabulate(run: Run, limit: int | None = None) -> CallTable:
 
 def _choose(record: Record, usable: Column, share: int | None, is_a_dump: bool) -> tuple[Column, int | None]:
     """A rank's open and latest entries; and if earlier calls are lacking, from which of these on none is."""
-    entries, serials = record.packed, record.packed["serial"]
+    entries = record.packed
     oldest = max(0, len(entries) - share) if share else 0
     if not is_a_dump and len(entries) and record.calls_made > len(entries):
         # Calls that stay open outlive their neighbours in the ring.
-        oldest = max(oldest, int((serials > record.calls_made - len(entries)).argmax()))
+        oldest = max(oldest, int((entries["serial"] > record.calls_made - len(entries)).argmax()))
     wanted = entries["failed"] != COMPLETED if is_a_dump else entries["ended"] == 0
     wanted[oldest:] = True
     kept = np.flatnonzero(usable & wanted)
     first = int(kept.searchsorted(oldest))
-    return kept, first if first < len(kept) and (oldest or serials[0] > 1) else None
+    return kept, first if first < len(kept) and (oldest or entries["serial"][0] > 1) else None
 
 
 def _record_times(run: Run, rows: NDArray[np.void], counts: list[int]) -> dict[str, Column]:
