@@ -10,7 +10,8 @@ from concurrent.futures.process import ProcessPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-Item, Outcome = TypeVar("Item"), TypeVar("Outcome")
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
 
 _BATCH, _MAX_WORKERS = 16, 4
 # In a worker. It comes by the fork, since it may hold a whole run.
