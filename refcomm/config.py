@@ -33,6 +33,7 @@ class Settings:
     timeout: float = 1800.0
     warn_after: float = 60.0
     check: bool = True
+    shared_memory: bool = True
     # The checks that REFCOMM_VERIFY names, and whether suspicions are looked for.
     verify: frozenset[str] = frozenset()
     suspects: bool = True
@@ -64,9 +65,11 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         except ValueError:
             raise refuse(name, "a positive number of seconds") from None
 
-    check = _SWITCH.get((given.get("REFCOMM_CHECK") or "1").lower())
-    if check is None:
-        raise refuse("REFCOMM_CHECK", "0 or 1")
+    def switch(name: str) -> bool:
+        if (is_on := _SWITCH.get((given.get(name) or "1").lower())) is None:
+            raise refuse(name, "0 or 1")
+        return is_on
+
     size = given.get("REFCOMM_BUFFER_SIZE") or str(Settings.buffer_size)
     if not (size.isdecimal() and 1 <= int(size) <= MAX_BUFFER_SIZE):
         raise refuse("REFCOMM_BUFFER_SIZE", f"a whole number from 1 to {MAX_BUFFER_SIZE}")
@@ -89,7 +92,8 @@ def read_settings(environ: Mapping[str, str] = os.environ) -> Settings:
         timeout=duration("REFCOMM_TIMEOUT", Settings.timeout),
         warn_after=duration("REFCOMM_WARN_AFTER", Settings.warn_after),
         # Lines are compared as a part of the check.
-        check=check or "lines" in verify,
+        check=switch("REFCOMM_CHECK") or "lines" in verify,
+        shared_memory=switch("REFCOMM_SHARED_MEMORY"),
         verify=verify,
         suspects=suspects,
         directory=expanded(directory or given.get("REFCOMM_DIR") or Settings.directory, "REFCOMM_DIR"),
@@ -133,6 +137,7 @@ def must_agree(settings: Settings) -> dict[str, object]:
         "REFCOMM_BACKEND": ",".join(map(":".join, backends_by_device(settings.backend).items())),
         "REFCOMM_CHECK": int(settings.check),
         "REFCOMM_VERIFY": ",".join(sorted(settings.verify)) or ("unset" if settings.suspects else "none"),
+        "REFCOMM_SHARED_MEMORY": int(settings.shared_memory),
         "REFCOMM_TOPOLOGY": settings.topology,
         "REFCOMM_SEGMENT_SIZE": settings.segment_size or "unset",
     }

@@ -12,10 +12,7 @@ from refcomm.algorithms.routing import Route
 from refcomm.algorithms.task import Task
 from refcomm.algorithms.wrappers import apart, nothing, packed, segmented
 from refcomm.buffers.blocks import Blocks, copy_to, to_read, to_write
-from refcomm.transports.base import Arguments, Counts, Start, Steps
-
-# A peer, and the offset and length of its share.
-Share = tuple[int, int, int]
+from refcomm.transports.base import Arguments, Counts, Share, Start, Steps
 
 # The most that one library call moves to one peer when data goes piece by piece.
 CHUNK_BYTES = 16 << 20
@@ -39,7 +36,7 @@ def bind_movement(route: Route, task: Task) -> Start:
     is_even = min(counts) == longest
     too_large = sum(counts) * storage.itemsize > _COUNT_LIMIT or longest * storage.itemsize > limit
     if (too_large and route.is_mpi) or (not is_even and pattern != "all_gather"):
-        return apart(_by_pairs(route, storage, *_shares_by_pattern(task, route.team.rank)), route.space)
+        return apart(by_pairs(route, storage, *shares_by_pattern(task, route.team.rank)), route.space)
     start = route.bind(Arguments(pattern, storage, None, task.root, None, None if is_even else counts))
     return _in_one_call(start, route, task)
 
@@ -59,15 +56,15 @@ def _chunk_length(storage: np.dtype[Any]) -> int:
     return max(1, CHUNK_BYTES // storage.itemsize)
 
 
-def _shares(counts: Counts) -> list[Share]:
+def shares_of(counts: Counts) -> list[Share]:
     return list(zip(itertools.count(), itertools.accumulate(counts, initial=0), counts, strict=False))
 
 
-def _shares_by_pattern(task: Task, rank: int) -> tuple[list[Share], list[Share]]:
+def shares_by_pattern(task: Task, rank: int) -> tuple[list[Share], list[Share]]:
     """What this rank sends, and what it receives."""
-    everyones, own = _shares(task.counts), task.counts[rank]
+    everyones, own = shares_of(task.counts), task.counts[rank]
     if task.pattern == "all_to_all":
-        return everyones, _shares(task.expects)
+        return everyones, shares_of(task.expects)
     if task.pattern == "all_gather":
         return [(peer, 0, own) for peer, _, _ in everyones], everyones
     sides = [(task.root, 0, own)], everyones if rank == task.root else []
@@ -82,12 +79,12 @@ def _exchange_unevenly(route: Route, task: Task) -> Start:
         return packed(route.bind(Arguments("all_to_all", storage, None, 0, *sides)))
     small = [[count if count <= limit else 0 for count in side] for side in sides]
     together = route.bind(Arguments("all_to_all", storage, None, 0, small[0], small[1]))
-    singly = _by_pairs(route, storage, *([share for share in _shares(side) if share[2] > limit] for side in sides))
+    singly = by_pairs(route, storage, *([share for share in shares_of(side) if share[2] > limit] for side in sides))
     # For each small share: where it lies in the user's elements, and where in the packed ones.
     outward, inward = (
         [
             (slice(at, at + n), slice(to, to + n))
-            for (_, at, _), (_, to, n) in zip(*map(_shares, pair), strict=True)
+            for (_, at, _), (_, to, n) in zip(*map(shares_of, pair), strict=True)
             if n
         ]
         for pair in zip(sides, small, strict=True)
@@ -105,7 +102,7 @@ def _exchange_unevenly(route: Route, task: Task) -> Start:
     return run
 
 
-def _by_pairs(route: Route, storage: np.dtype[Any], sends: Sequence[Share], recvs: Sequence[Share]) -> Start:
+def by_pairs(route: Route, storage: np.dtype[Any], sends: Sequence[Share], recvs: Sequence[Share]) -> Start:
     """Each share by itself, a chunk at a time. This has no limit of size, and copies no dense array."""
     length, rank, rounds = _chunk_length(storage), route.team.rank, []
     for first in range(0, max([share[2] for share in (*sends, *recvs)], default=0), length):

@@ -8,24 +8,23 @@ from refcomm.algorithms.routing import Route
 from refcomm.algorithms.task import Task
 from refcomm.algorithms.wrappers import apart, converted, nothing, packed, segmented
 from refcomm.buffers.blocks import Elements, copy_to, to_write
-from refcomm.buffers.codecs import Codec, codec_for
-from refcomm.buffers.dtypes import Array
-from refcomm.ops import ReduceOp
+from refcomm.buffers.codecs import Codec
 from refcomm.transports.base import Arguments, Start, Steps
 
 _MIB = 1 << 20
 
 
-def segment_bytes(route: Route, one_host: bool, is_copied: bool) -> tuple[int, int]:
+def segment_bytes(route: Route, is_copied: bool) -> tuple[int, int]:
     """Where calls do not block, and where they do. docs/performance.md gives the reasons."""
-    if not one_host:
+    if not route.team.one_host:
         return (min(max(route.team.size // 2, 1), 16) * _MIB,) * 2
     return (_MIB, _MIB) if is_copied else (4 * _MIB, (16 if route.is_mpi else 4) * _MIB)
 
 
-def bind_reduction(route: Route, task: Task, codec: Codec, sizes: tuple[int, int]) -> Start:
+def bind_reduction(route: Route, task: Task, codec: Codec, sizes: tuple[int, int], inner: Start | None) -> Start:
+    """`inner` reduces a segment in the place of the route's transport."""
     lengths = sizes[0] // codec.wire.itemsize, sizes[1] // codec.wire.itemsize
-    start = converted(route.bind(Arguments(task.pattern, codec.wire, codec.op, task.root)), codec, route.space)
+    start = converted(inner or route.bind(Arguments(task.pattern, codec.wire, codec.op, task.root)), codec, route.space)
     count, is_whole = max(task.counts), sum(task.counts) <= min(lengths)
     if task.pattern != "reduce_scatter":
         start = segmented(start if task.is_flat else packed(start), count, lengths, ahead=route.gpu is not None)
@@ -35,20 +34,6 @@ def bind_reduction(route: Route, task: Task, codec: Codec, sizes: tuple[int, int
     if is_whole and min(task.counts) == count:
         return apart(start, route.space) if task.is_flat else packed(start)
     return apart(_scattering(start, route, task, lengths), route.space)
-
-
-def bind_eager(route: Route, task: Task, op: ReduceOp) -> tuple[list[Array], Start] | None:
-    """A small all_reduce on one host, whose values go with the check and so need no call of the library."""
-    shared, storage, codec = route.team.shared, task.dtype.storage, codec_for(task.dtype, op, route.team.size)
-    if codec.encode and storage.kind == "f" and storage.itemsize >= 4:
-        # Unlike a library, NumPy keeps a NaN in MIN and MAX.
-        codec = Codec(storage, op.name)
-    if shared is None or codec.encode or route.gpu or not route.is_mpi:
-        return None
-    if (bound := shared.bind_eager(storage, codec.op, task.counts[0])) is None:
-        return None
-    start = converted(bound[1], codec, route.space)
-    return bound[0], start if task.is_flat else packed(start)
 
 
 def _scattering(start: Start, route: Route, task: Task, lengths: tuple[int, int]) -> Start:

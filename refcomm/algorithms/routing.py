@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING
 
 from refcomm.buffers.blocks import Space
 from refcomm.buffers.codecs import Codec
+from refcomm.buffers.combiners import Combine, combiner
 from refcomm.buffers.cuda import Gpu
+from refcomm.buffers.dtypes import DType
 from refcomm.config import Settings
 from refcomm.errors import DistBackendError
+from refcomm.ops import ReduceOp
 from refcomm.transports.base import Arguments, Start, Transport
 from refcomm.transports.staging import staged
 
@@ -35,10 +38,14 @@ class Route:
         if on_mpi or not self.transport.supports(pattern, wire, op):
             self.transport = team.mpi
         self.is_mpi = self.transport is team.mpi
+        # Only the check can tell a rank that no other has chosen otherwise, as one with GPU arrays does.
+        self.may_share = settings.shared_memory and settings.check and not (on_mpi or self.gpu)
+        self.may_share &= team.transports["cpu"] is team.mpi
         # UCC picks its algorithm by the kind of memory, so ranks must agree on it.
         self.by_ucc_pointer = False
         # A binding knows no size, so one serves many plans.
         self._bound: dict[Arguments, Start] = {}
+        self._combine: Combine | None = None
         if self.gpu is None:
             return
         how = settings.gpu_transfer
@@ -65,6 +72,11 @@ class Route:
             return start
         takes = partial(self._mpi_takes, arguments.pattern) if self.is_mpi else lambda _: self.by_ucc_pointer
         return staged(start, self.gpu, takes)
+
+    def combiner(self, dtype: DType, op: ReduceOp) -> Combine:
+        """A route serves one dtype and one reduction."""
+        self._combine = self._combine or combiner(dtype, op, self.team.size)
+        return self._combine
 
     def messages(self, start: Start) -> Start:
         """For what the MPI transport has bound as messages."""

@@ -21,18 +21,17 @@ def nothing(send: Any, recv: Any, blocking: bool) -> Iterable[Request]:
 
 def converted(start: Start, codec: Codec, space: Space) -> Start:
     """For a reduction whose values travel as another dtype, or are divided at the end."""
-    encode = codec.encode
 
     def run(send: Array, recv: Array | None, blocking: bool) -> Steps:
         values, result = send, recv
-        if encode:
-            values = encode(send)
+        if codec.to_wire:
+            codec.encode(send, values := space.empty(send.size, codec.wire))
             result = values if recv is send else None if recv is None else space.empty(recv.size, codec.wire)
         yield from start(values, result, blocking)
-        if recv is not None and result is not None and (result := codec.finish(result)) is not recv:
-            recv[...] = result
+        if recv is not None and result is not None:
+            codec.finish(result, recv)
 
-    return start if codec.is_plain else run
+    return run if codec.to_wire or codec.divisor != 1 else start
 
 
 def packed(start: Start) -> Start:

@@ -23,7 +23,7 @@ from refcomm.records.spec import Shapes, Spec
 
 MODULUS = 1 << 61
 _FIELDS = ("op", "label", "dtype", "root", "reduce_op", "splits", "shape", "ranks", "group_backend", "line")
-_FINGERPRINTED = (*_FIELDS, "backend", "by_ucc_pointer", "rides")
+_FINGERPRINTED = (*_FIELDS, "backend", "by_ucc_pointer")
 _PAIRS_SHOWN = 3
 
 

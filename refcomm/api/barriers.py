@@ -68,7 +68,6 @@ def _plan(group: Group, op: Op, timeout: float | None, wait_all_ranks: bool | No
         if time.monotonic() > deadline and has_peers:
             yield Never()
         if not check.post(0, 0, False):
-            yield check.request
-            check.outcome()
+            yield from check.tally()
 
     return group.planner.plain(op, confirm, "mpi", wait_all_ranks=wait_all_ranks, **fields)

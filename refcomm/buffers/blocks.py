@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from refcomm.buffers import scratch
 from refcomm.buffers.dtypes import Array, DType
 from refcomm.buffers.footprints import footprint
 
@@ -28,7 +29,7 @@ class Space(Hashable, Protocol):
 
 class _Host:
     name = "cpu"
-    empty: Any = staticmethod(np.empty)
+    empty: Any = staticmethod(scratch.empty)
 
     def from_host(self, values: Array) -> Array:
         return values

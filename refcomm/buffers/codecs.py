@@ -13,11 +13,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
+from refcomm.buffers import halves
 from refcomm.buffers.dtypes import BFLOAT16, Array, DType
 from refcomm.ops import ReduceOp
 
@@ -29,31 +30,44 @@ _LOGICAL = {
     ReduceOp.BXOR: "BXOR",
 }
 
-Convert = Callable[[Array], Array]
+# Writes its first argument, converted, to its second.
+Convert = Callable[[Array, Array], None]
 
 
 @dataclass(frozen=True, eq=False)
 class Codec:
-    """`encode` returns a new array, and `decode` one of the storage type. Both are None if nothing changes."""
+    """The two conversions are None if nothing changes. `from_wire` may spoil what it is given."""
 
     wire: np.dtype[Any]
     op: str
-    encode: Convert | None = None
-    decode: Convert | None = None
+    to_wire: Convert | None = None
+    from_wire: Convert | None = None
     divisor: int = 1
 
-    @property
-    def is_plain(self) -> bool:
-        return self.divisor == 1 and self.decode is None
+    def encode(self, values: Array, wire: Array) -> None:
+        _by_blocks(self.to_wire or _cast, values, wire)
 
-    def finish(self, values: Array) -> Array:
-        """Turn a reduced segment into the result."""
-        # The caller's np.seterr must not turn an infinity or a NaN into an exception on one rank.
-        with np.errstate(all="ignore"):
-            if self.divisor != 1:
-                parts = values.view(values.real.dtype)
-                parts /= self.divisor
-            return values if self.decode is None else self.decode(values)
+    def finish(self, wire: Array, out: Array) -> None:
+        """Turn a reduced segment into the result. Without a conversion, the two are one array."""
+        _by_blocks(self._finish, wire, out)
+
+    def _finish(self, wire: Array, out: Array) -> None:
+        if self.divisor != 1:
+            parts = wire.view(wire.real.dtype)
+            parts /= self.divisor
+        if self.from_wire is not None:
+            self.from_wire(wire, out)
+
+
+def _by_blocks(convert: Convert, source: Array, target: Array) -> None:
+    """On the host, a conversion's several passes work on what is in the cache."""
+    # The caller's np.seterr must not turn an infinity or a NaN into an exception on one rank.
+    with np.errstate(all="ignore"):
+        if source.size <= halves.BLOCK or type(source) is not np.ndarray:
+            convert(source, target)
+            return
+        for at in range(0, source.size, halves.BLOCK):
+            convert(source[at : at + halves.BLOCK], target[at : at + halves.BLOCK])
 
 
 @lru_cache(maxsize=1024)
@@ -72,41 +86,36 @@ def codec_for(dtype: DType, op: ReduceOp, group_size: int) -> Codec:
         raise ValueError(f"op: ReduceOp.{op.name} is not defined for {dtype.name}; expected {expected}")
 
     if kind == "b":
-        return Codec(np.dtype(np.uint8), _LOGICAL[op], lambda v: (v.view(np.uint8) != 0).view(np.uint8), _as_bool)
+        return Codec(np.dtype(np.uint8), _LOGICAL[op], _from_bool, _cast)
     if op in _ORDERING and kind != "i":
         return _ordered_floats(dtype, op) if kind == "f" else _ordered_unsigned(storage, op)
     name = "SUM" if op is ReduceOp.AVG else op.name
     divisor = group_size if op is ReduceOp.AVG else 1
-    if dtype is BFLOAT16:
-        return Codec(np.dtype(np.float32), name, from_bfloat16, _to_bfloat16, divisor)
+    if kind == "f" and storage.itemsize == 2:
+        return Codec(np.dtype(np.float32), name, partial(halves.widen, dtype), partial(halves.narrow, dtype), divisor)
     if storage.itemsize < 4 and name in ("SUM", "PRODUCT"):
-        wide = np.dtype(np.float32 if kind == "f" else np.int32)
-        return Codec(wide, name, lambda v: v.astype(wide), lambda v: v.astype(storage), divisor)
+        return Codec(np.dtype(np.int32), name, _cast, _cast)
     return Codec(storage, name, divisor=divisor)
 
 
-def _as_bool(values: Array) -> Array:
-    return values.view(np.bool_)
+def _cast(values: Array, out: Array) -> None:
+    out[...] = values
 
 
-def from_bfloat16(bits: Array) -> Array:
-    wide = bits.astype(np.uint32)
-    wide <<= 16
-    return wide.view(np.float32)
-
-
-def _to_bfloat16(values: Array) -> Array:
-    """Round to nearest, ties to even."""
-    bits = values.view(np.uint32)
-    rounded: Array = ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype(np.uint16)
-    rounded[values != values] = 0x7FC0
-    return rounded
+def _from_bool(values: Array, wire: Array) -> None:
+    wire[...] = values.view(np.uint8) != 0
 
 
 def _ordered_unsigned(storage: np.dtype[Any], op: ReduceOp) -> Codec:
     wire = np.dtype(f"i{storage.itemsize}")
     sign = wire.type(np.iinfo(wire).min)
-    return Codec(wire, op.name, lambda v: v.view(wire) ^ sign, lambda v: (v ^ sign).view(storage))
+
+    def flip(values: Array, out: Array) -> None:
+        bits = out.view(wire)
+        bits[...] = values.view(wire)
+        bits ^= sign
+
+    return Codec(wire, op.name, flip, flip)
 
 
 def _ordered_floats(dtype: DType, op: ReduceOp) -> Codec:
@@ -117,15 +126,19 @@ def _ordered_floats(dtype: DType, op: ReduceOp) -> Codec:
     # Both extremes turn back into a NaN.
     winner = magnitude if op is ReduceOp.MAX else ~magnitude
 
-    def flip(bits: Array) -> Array:
+    def flip(values: Array, out: Array) -> None:
         """Negative floats sort backwards as integers, unless their magnitude is inverted."""
-        flipped: Array = bits ^ ((bits >> shift) & magnitude)
-        return flipped
+        bits, flipped = values.view(wire), out.view(wire)
+        flipped[...] = bits
+        flipped >>= shift
+        flipped &= magnitude
+        flipped ^= bits
 
-    def encode(values: Array) -> Array:
-        bits = values.view(wire)
-        keys = flip(bits)
-        keys[(bits & magnitude) > infinity] = winner
-        return keys
+    def encode(values: Array, keys: Array) -> None:
+        keys[...] = values.view(wire)
+        keys &= magnitude
+        is_nan = keys > infinity
+        flip(values, keys)
+        keys[is_nan] = winner
 
-    return Codec(wire, op.name, encode, lambda keys: flip(keys).view(storage))
+    return Codec(wire, op.name, encode, flip)

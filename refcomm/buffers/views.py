@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from refcomm.buffers import device, dtypes, foreign
+from refcomm.buffers import device, dtypes, foreign, halves
 from refcomm.buffers.blocks import HOST, Blocks, Form, View, arrays_of
 from refcomm.buffers.dtypes import NATIVE, Array, DType
 
@@ -48,7 +48,10 @@ def view(value: Any, name: str, writable: bool) -> View:
 def _adapter(kind: type) -> Callable[[Any, str, bool], View]:
     if issubclass(kind, Wrapper):
         return kind._view
-    return _view_tensor if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())) else _view_anything
+    if not issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return _view_anything
+    halves.use_torch(sys.modules["torch"])
+    return _view_tensor
 
 
 def view_list(values: Any, name: str, writable: bool) -> tuple[tuple[Form, ...], Any, object]:

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class Group:
-    def __init__(self, context: Context, counters: GroupCounters, team: Team, backend: str, one_host: bool) -> None:
+    def __init__(self, context: Context, counters: GroupCounters, team: Team, backend: str) -> None:
         self.context = context
         self.counters = counters
         self.team = team
@@ -35,7 +35,7 @@ class Group:
         self.ranks: Sequence[int] = counters.ranks
         self.group_ranks = {rank: index for index, rank in enumerate(self.ranks)}
         self.rank, self.size = self.group_ranks[context.tracker.rank], len(self.ranks)
-        self.planner = Planner(team, self.ranks, self.rank, context.settings, one_host, context.progress.oversubscribed)
+        self.planner = Planner(team, self.ranks, self.rank, context.settings, context.progress.oversubscribed)
         self.plans = self.planner.plans
         self.point_to_point = PointToPoint(context, counters, team, self.planner)
         self._tracker, self._watchdog, self._check = context.tracker, context.watchdog, team.check
@@ -87,8 +87,8 @@ class Group:
         self, call: Call, plan: Plan, send: Any, recv: Any, blocking: bool, has_passed: bool = False
     ) -> Iterable[Request]:
         if plan.checked and not has_passed:
-            if plan.slots is not None:
-                plan.slots[self._check.round][...] = send
+            if (fill := plan.fill) is not None:
+                fill(send)
             if not self._check.post(call.signature.fingerprint, call.signature.balance, blocking):
                 return self._await_check(call, plan, send, recv)
         if self._tracker.start(call) > self._watchdog.fresh_until and blocking:
@@ -100,9 +100,8 @@ class Group:
         return start(send, recv, blocking)
 
     def _await_check(self, call: Call, plan: Plan, send: Any, recv: Any) -> Steps:
-        yield self._check.request
-        agreed, blocking = self._check.outcome()
-        if not agreed:
+        total, blocking = yield from self._check.tally()
+        if total != call.signature.fingerprint * self.size % agreement.MODULUS:
             yield from self._compare(call)
             plan = plan.on_mpi()
         yield from self._check_and_start(call, plan, send, recv, blocking, has_passed=True)
@@ -124,6 +123,7 @@ class Group:
             pages = yield from self.team.share(counters.lines.pages(call.seq))
             finding.message += parting(dict(zip(self.ranks, map(unpack, pages), strict=True)))
             raise tracker.error_for(finding)
+        fields = {key: value for key, value in fields.items() if key != "transport"}
         tracker.amend(call, Signature(fields | {"backend": "mpi"}, self.rank))
 
     def running_call(self) -> Subject:

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 from refcomm.algorithms import reductions
 from refcomm.algorithms.movements import bind_movement
 from refcomm.algorithms.routing import Route
+from refcomm.algorithms.shared import TWO_LEVEL, bind_shared, bind_two_levels
 from refcomm.algorithms.task import Task
 from refcomm.analysis import agreement
 from refcomm.buffers.blocks import HOST, Space
 from refcomm.buffers.codecs import Codec, codec_for
 from refcomm.buffers.cuda import Gpu
-from refcomm.buffers.dtypes import Array, DType
+from refcomm.buffers.dtypes import DType
 from refcomm.config import Settings
 from refcomm.core import shapes
 from refcomm.core.shapes import Splits
@@ -22,7 +23,7 @@ from refcomm.ops import Op, ReduceOp
 from refcomm.records.layout import BLOCKED, BOUNDED
 from refcomm.records.model import Json
 from refcomm.tracker.entries import Signature
-from refcomm.transports.base import Start
+from refcomm.transports.base import Fill, Start
 
 if TYPE_CHECKING:
     from refcomm.transports.team import Team
@@ -39,7 +40,7 @@ Key = tuple[Op, Any, Any, Any, int | None, Splits | None]
 class Plan:
     """It knows no line, label, thread or `async_op`."""
 
-    __slots__ = ("_remake", "checked", "gpu", "may_block", "mode", "signature", "slots", "start")
+    __slots__ = ("_remake", "checked", "fill", "gpu", "may_block", "mode", "signature", "start")
 
     def __init__(self, signature: Signature, start: Start, checked: bool, may_block: bool) -> None:
         self.signature = signature
@@ -49,8 +50,7 @@ class Plan:
         self.may_block = may_block and checked
         self.mode = BLOCKED
         self.gpu: Gpu | None = None
-        # For an eager all_reduce: where the values go before the check, by its round.
-        self.slots: list[Array] | None = None
+        self.fill: Fill | None = None
         self._remake: tuple[Planner, Key] | None = None
 
     @property
@@ -59,7 +59,7 @@ class Plan:
 
     def signed(self, signature: Signature) -> Plan:
         plan = Plan(signature, self.start, self.checked, self.may_block)
-        plan.mode, plan.gpu, plan.slots, plan._remake = self.mode, self.gpu, self.slots, self._remake
+        plan.mode, plan.gpu, plan.fill, plan._remake = self.mode, self.gpu, self.fill, self._remake
         return plan
 
     def on_mpi(self) -> Plan:
@@ -70,11 +70,9 @@ class Plan:
 class Planner:
     """Makes one group's plans, and keeps the latest."""
 
-    def __init__(
-        self, team: Team, ranks: Sequence[int], rank: int, settings: Settings, one_host: bool, oversubscribed: bool
-    ) -> None:
+    def __init__(self, team: Team, ranks: Sequence[int], rank: int, settings: Settings, oversubscribed: bool) -> None:
         self.plans: dict[object, Any] = {}
-        self._team, self._ranks, self._settings, self._one_host = team, ranks, settings, one_host
+        self._team, self._ranks, self._settings = team, ranks, settings
         self._place = shapes.Place(rank, len(ranks), settings.check)
         # Some libraries spin in a blocking call, which on such a host starves the very ranks that they wait for.
         self._oversubscribed = oversubscribed
@@ -111,27 +109,30 @@ class Planner:
 
         all_alike = op.pattern != "all_to_all" or (place.checks and "sends" not in fields and not on_mpi)
         task = Task(op.pattern, dtype, root or 0, counts, expects, op.listed, all_alike, is_flat)
-        may_be_eager = op.pattern == "all_reduce" and place.checks and not op.reads_list and not on_mpi
-        slots = None
-        if codec is None:
-            start = bind_movement(route, task)
-        elif may_be_eager and (eager := reductions.bind_eager(route, task, reduce_op)):
-            (slots, start), fields["rides"] = eager, True
-        else:
-            size, is_copied = self._settings.segment_size, bool(codec.encode or op.reads_list)
-            sizes = (size, size) if size else reductions.segment_bytes(route, self._one_host, is_copied)
-            start = reductions.bind_reduction(route, task, codec, sizes)
+        shared = bind_shared(route, task, reduce_op if codec else None)
+        transport, fill, start = shared or self._bind(route, task, codec, op)
+        if transport:
+            fields["transport"] = transport
 
         if self.verified:
             start = self.verified(start, space, base.fields, inputs, outputs)
         fields["inputs"], fields["outputs"] = (
             (inputs, outputs) if not op.listed else shapes.stacked(op, inputs, outputs)
         )
-        agreed = (fields.get("shape", ()), fields.get("splits", ()), slots is None)
+        agreed = (fields.get("shape", ()), fields.get("splits", ()), transport is None)
         may_block = not self._oversubscribed or sum(counts) * dtype.storage.itemsize >= _BULKY_BYTES
         plan = Plan(Signature(fields, place.rank, base, agreed), start, place.checks, may_block)
-        plan.gpu, plan.slots, plan._remake = route.gpu, slots, (self, key)
+        plan.gpu, plan.fill, plan._remake = route.gpu, fill, (self, key)
         return plan
+
+    def _bind(self, route: Route, task: Task, codec: Codec | None, op: Op) -> tuple[str | None, None, Start]:
+        """For a call that the library carries, alone or between hosts."""
+        if codec is None:
+            return None, None, bind_movement(route, task)
+        size, is_copied = self._settings.segment_size, bool(codec.to_wire or op.reads_list)
+        sizes = (size, size) if size else reductions.segment_bytes(route, is_copied)
+        inner = bind_two_levels(route, task, codec)
+        return TWO_LEVEL if inner else None, None, reductions.bind_reduction(route, task, codec, sizes, inner)
 
     def _describe(
         self, op: Op, dtype: DType, space: Space, reduce_op: Any, root: int | None, on_mpi: bool

@@ -89,10 +89,8 @@ class Loans:
 
 
 class VerifiedGroup(Group):
-    def __init__(
-        self, context: Context, counters: GroupCounters, team: Team, backend: str, one_host: bool, loans: Loans
-    ) -> None:
-        super().__init__(context, counters, team, backend, one_host)
+    def __init__(self, context: Context, counters: GroupCounters, team: Team, backend: str, loans: Loans) -> None:
+        super().__init__(context, counters, team, backend)
         self._checks, self._loans = context.settings.verify, loans
         self.planner.verified = self._verified
         self.point_to_point = _VerifiedPointToPoint(self, loans)

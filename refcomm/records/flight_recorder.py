@@ -100,4 +100,5 @@ def _entry(record: Record, call: RecordedCall) -> Json:
         "tag": call.tag if is_p2p else None,
         "label": spec.label,
         "device": spec.device,
+        "transport": spec.transport or ("shared_memory" if spec.rides else spec.backend or "mpi"),
     }

@@ -34,7 +34,8 @@ class Spec:
     # Whether the call returns once it is queued on a GPU stream.
     queued: bool = False
     by_ucc_pointer: bool = False
-    # Whether an all_reduce is eager, and so goes through shared memory.
+    # What has carried the data, if that is not the backend's library alone. Before 1.5, `rides` meant shared memory.
+    transport: str | None = None
     rides: bool = False
     abridged: bool = False
 

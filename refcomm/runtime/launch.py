@@ -104,8 +104,8 @@ def _meet(parent: MPI.Intracomm, settings: Settings) -> Generator[Request, None,
         usable |= int(everyone[peer]["cpus"], 16)
     parent = yield from duplicate(watchdogs)
     control = yield from duplicate(watchdogs)
-    ucc, one_host = Ucc(settings.ucc_library), settings.topology == "auto" and len(neighbours) == len(hosts)
-    team = yield from create_team(control, range(len(hosts)), backends, one_host, ucc)
+    ucc = Ucc(settings.ucc_library)
+    team = yield from create_team(control, range(len(hosts)), backends, hosts, settings, ucc)
     threaded = MPI.Query_thread() == MPI.THREAD_MULTIPLE
     oversubscribed = len(neighbours) > usable.bit_count()
     link.set_status(has_met=True, was_in_the_world=len(hosts) == MPI.COMM_WORLD.Get_size())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from threading import get_ident
 
 from refcomm import ops
@@ -49,6 +49,7 @@ class Runtime(Context):
         self._parent = launch.parent
         self._ucc = launch.ucc
         self._groups_named = 0
+        self._has_been_refused = False
         self._loans = Loans(self)
         if "finite" in settings.verify:
             follow_scalers()
@@ -64,11 +65,14 @@ class Runtime(Context):
         self.watchdog.start(launch.monitors)
 
     def _group(self, counters: GroupCounters, team: Team, backend: str) -> Group:
-        arguments = (self, counters, team, backend, self._on_one_host(counters.ranks))
+        if team.refusal and self.settings.shared_memory and not self._has_been_refused:
+            self._has_been_refused = True
+            say(
+                f"warning: rank {self.rank} got no shared memory for {counters.about} ({team.refusal}), so MPI carries "
+                "its calls, which is slower. REFCOMM_SHARED_MEMORY=0 silences this."
+            )
+        arguments = (self, counters, team, backend)
         return VerifiedGroup(*arguments, self._loans) if self.settings.verify else Group(*arguments)
-
-    def _on_one_host(self, ranks: Sequence[int]) -> bool:
-        return self.settings.topology == "auto" and len({self.hosts[rank] for rank in ranks}) == 1
 
     def new_group(self, ranks: tuple[int, ...], timeout: float, backend: str, desc: str, local: bool) -> Group | None:
         """None for a rank that is not a member. With `local`, only the members take part."""
@@ -78,7 +82,7 @@ class Runtime(Context):
 
         def build(name: str, tag: int) -> Steps:
             control = create_communicator(self._parent, ranks, tag)
-            team = yield from create_team(control, ranks, backends, self._on_one_host(ranks), self._ucc)
+            team = yield from create_team(control, ranks, backends, self.hosts, self.settings, self._ucc)
             made.append((name, team))
 
         if not local:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -27,7 +27,11 @@ Steps = Iterator[Request]
 # Starts a call, given what to send, where to receive, and whether it may block, as it may only if all ranks know that
 # all are inside it. In place the two sides are one object, and a side that this rank does not have is None.
 Start = Callable[[Any, Any, bool], Iterable[Request]]
+# Puts a small call's input in shared memory, so that it travels with the check.
+Fill = Callable[[Any], None]
 Counts = Sequence[int]
+# A peer, and the offset and length of its share.
+Share = tuple[int, int, int]
 
 
 class Arguments(NamedTuple):
@@ -79,16 +83,11 @@ class Check(Protocol):
     group's size times the fingerprint exactly when all agree.
     """
 
-    # Ends once every rank has posted.
-    request: Request
-    # The latest round, modulo 4, where that matters.
-    round: int
-
     def post(self, fingerprint: int, balance: int, may_block: bool) -> bool:
-        """True if every rank is seen within moments to post the very same. If not, wait for `request`."""
+        """True if every rank is seen within moments to post the very same. If not, go on with `tally`."""
 
-    def outcome(self) -> tuple[bool, bool]:
-        """Whether all agree, and whether all may block."""
+    def tally(self) -> Generator[Request, None, tuple[int, bool]]:
+        """Once every rank has posted: the sum modulo `MODULUS`, and whether all may block."""
 
     def withdraw(self) -> None:
         """Take back what is posted, where that is possible, so that a late rank does not pass on it."""

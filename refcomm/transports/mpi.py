@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -124,19 +124,17 @@ class MpiCheck:
 
     def __init__(self, comm: MPI.Intracomm) -> None:
         self._comm = comm
-        self._size = comm.Get_size()
         self._sums = array.array("Q", [0, 0])
-        self._expected = self.round = 0
-        self.request: Request = MPI.REQUEST_NULL
+        self._request: Request = MPI.REQUEST_NULL
 
     def post(self, fingerprint: int, balance: int, may_block: bool) -> bool:
         self._sums[0], self._sums[1] = fingerprint + balance, not may_block
-        self._expected = fingerprint * self._size
-        self.request = self._comm.Iallreduce(_IN_PLACE, (self._sums, MPI.UINT64_T), MPI.SUM)
+        self._request = self._comm.Iallreduce(_IN_PLACE, (self._sums, MPI.UINT64_T), MPI.SUM)
         return False
 
-    def outcome(self) -> tuple[bool, bool]:
-        return (self._sums[0] - self._expected) % MODULUS == 0, not self._sums[1]
+    def tally(self) -> Generator[Request, None, tuple[int, bool]]:
+        yield self._request
+        return self._sums[0] % MODULUS, not self._sums[1]
 
     def withdraw(self) -> None:
         pass

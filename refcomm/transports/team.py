@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Generator, Sequence
 from typing import Any
 
-import numpy as np
 from mpi4py import MPI
 
+from refcomm.config import Settings
 from refcomm.errors import DistBackendError
-from refcomm.transports import shared_memory
-from refcomm.transports.base import Check, Request, Transport, TransportError
-from refcomm.transports.communicators import duplicate, share
+from refcomm.transports.base import Check, Request, Steps, Transport, TransportError
+from refcomm.transports.communicators import create_communicator, duplicate, share
 from refcomm.transports.mpi import MpiCheck, MpiTransport
-from refcomm.transports.shared_memory import SharedMemory
+from refcomm.transports.shared_memory.neighbours import AMPLE, SCANT, Neighbours, join
+from refcomm.transports.two_level import TwoLevels
 from refcomm.transports.ucc.context import Ucc
 from refcomm.transports.ucc.transport import UccTransport
 
@@ -25,12 +25,16 @@ class Team:
     ERRORS = (MPI.Exception, TransportError)
     ANY_SOURCE, BYTE = MPI.ANY_SOURCE, MPI.BYTE
 
-    def __init__(self, control: MPI.Intracomm, data: MPI.Intracomm, shared: SharedMemory | None) -> None:
+    def __init__(self, control: MPI.Intracomm, data: MPI.Intracomm, one_host: bool) -> None:
         self.control = control
         self.rank, self.size = control.Get_rank(), control.Get_size()
         self.mpi = MpiTransport(data)
-        self.shared = shared
-        self.check: Check = shared or MpiCheck(control)
+        self.one_host = one_host
+        self.check: Check = MpiCheck(control)
+        # The ranks on this host, if they have shared memory. On one rank, why the system has refused it.
+        self.neighbours: Neighbours | None = None
+        self.refusal: str | None = None
+        self.two_levels: TwoLevels | None = None
         self.max_tag: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
         self.transports: dict[str, Transport] = {"cpu": self.mpi, "cuda": self.mpi}
         # The same UCC team for device pointers, if it takes them on every rank.
@@ -40,18 +44,39 @@ class Team:
         """Every rank's JSON document, in rank order."""
         return share(self.control, document)
 
+    def share_memory(self, hosts: Sequence[str], carries_data: bool) -> Steps:
+        if self.one_host:
+            most = AMPLE if carries_data and self.size > 1 else SCANT
+            self.neighbours, self.refusal = yield from join(self.control, hosts, SCANT, most)
+            self.check = self.neighbours or self.check
+        elif carries_data and len(distinct := dict.fromkeys(hosts)) < self.size:
+            self.neighbours, self.refusal = yield from join(self.control, hosts, AMPLE, AMPLE)
+            if self.neighbours is not None:
+                leads = self.neighbours.rank == 0
+                leaders = create_communicator(self.control, [*map(hosts.index, distinct)], 0) if leads else None
+                self.check = self.two_levels = TwoLevels(self.neighbours, leaders, len(distinct))
+
     def close(self) -> None:
-        for transport in dict.fromkeys([*self.transports.values(), self.mpi]):
-            transport.close()
+        parts = [*self.transports.values(), self.mpi, self.two_levels, self.neighbours]
+        for part in filter(None, dict.fromkeys(parts)):
+            part.close()
         self.control.Free()
 
 
 def create_team(
-    control: MPI.Intracomm, ranks: Sequence[int], backends: dict[str, str], one_host: bool, ucc: Ucc
+    control: MPI.Intracomm,
+    ranks: Sequence[int],
+    backends: dict[str, str],
+    hosts: Sequence[str],
+    settings: Settings,
+    ucc: Ucc,
 ) -> Generator[Request, None, Team]:
-    """Build a group's team around a communicator that it takes over."""
+    """Build a group's team around a communicator that it takes over. `hosts` are by global rank."""
     data = yield from duplicate(control)
-    team = Team(control, data, (yield from _share_memory(control)) if one_host else None)
+    hosts, looks_at_hosts = [hosts[rank] for rank in ranks], settings.topology == "auto"
+    team = Team(control, data, looks_at_hosts and len(set(hosts)) == 1)
+    if looks_at_hosts:
+        yield from team.share_memory(hosts, settings.shared_memory and settings.check and backends["cpu"] == "mpi")
     if "ucc" in backends.values():
         try:
             transport = UccTransport((yield from ucc.new_team(control, ranks)))
@@ -62,22 +87,3 @@ def create_team(
             team.ucc_on_gpu = UccTransport(transport.team, "cuda")
         team.transports |= {device: transport for device, name in backends.items() if name == "ucc"}
     return team
-
-
-def _share_memory(comm: MPI.Intracomm) -> Generator[Request, None, SharedMemory | None]:
-    size, rank = comm.Get_size(), comm.Get_rank()
-    if size > shared_memory.MAX_SHARED_RANKS:
-        return None
-    name = shared_memory.new_shared_name()
-    created = rank == 0 and shared_memory.create_shared(name, size)
-    try:
-        proposal = bytearray(name.encode())
-        yield comm.Ibcast(proposal, 0)
-        memory = shared_memory.open_shared(proposal.decode(), size, rank)
-        # Containers on one host may each have a /dev/shm of their own.
-        usable = np.array([memory is not None], np.int32)
-        yield comm.Iallreduce(MPI.IN_PLACE, usable, MPI.MIN)
-    finally:
-        if created:
-            shared_memory.remove_shared(name)
-    return memory if usable[0] else None

@@ -15,7 +15,6 @@ import numpy as np
 from refcomm.analysis import wording
 from refcomm.analysis.agreement import outvoted
 from refcomm.analysis.finding import Finding
-from refcomm.buffers.codecs import from_bfloat16
 from refcomm.buffers.device import fetch
 from refcomm.buffers.dtypes import Array
 from refcomm.buffers.views import owners_in, view
@@ -160,7 +159,7 @@ def _key_text(key: Any) -> str:
 
 def _element_text(entry: Entry, values: Array, index: int) -> str:
     element = values[index : index + 1]
-    shown = (from_bfloat16(element) if entry.about.startswith("bfloat16") else element)[0]
+    shown = ((element.astype(np.uint32) << 16).view(np.float32) if entry.about.startswith("bfloat16") else element)[0]
     bits = f" ({_bytes(element).hex()})" * bool(shown != shown)
     at = ", ".join(map(str, np.unravel_index(index, entry.shape)))
     return f"{entry.path or 'the value'}{f'[{at}]' * bool(at)} is {wording.clip(str(shown), 80)}{bits}"

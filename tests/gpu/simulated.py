@@ -236,9 +236,11 @@ class ndarray:
         return self.memory.copy()
 
     __add__, __radd__ = _operator(np.add), _operator(np.add, reflected=True)
-    __and__, __xor__, __rshift__ = map(_operator, (np.bitwise_and, np.bitwise_xor, np.right_shift))
-    __gt__, __ne__ = _operator(np.greater), _operator(np.not_equal)
-    __ilshift__, __itruediv__ = (_operator(ufunc, in_place=True) for ufunc in (np.left_shift, np.true_divide))
+    __rshift__, __gt__, __ne__ = map(_operator, (np.right_shift, np.greater, np.not_equal))
+    __iadd__, __itruediv__, __iand__, __ixor__, __ilshift__, __irshift__ = (
+        _operator(ufunc, in_place=True)
+        for ufunc in (np.add, np.true_divide, np.bitwise_and, np.bitwise_xor, np.left_shift, np.right_shift)
+    )
 
 
 def empty(shape, dtype=float):

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import socket
 import time
 
 import pytest
@@ -73,6 +74,9 @@ def world():
     with pytest.MonkeyPatch.context() as patch:
         if processors:
             patch.setattr(os, "sched_getaffinity", lambda pid: processors)
+        # Such as "aba": the host of each rank, so that two levels are tested without two hosts.
+        if hosts := os.environ.get("TEST_HOSTS"):
+            patch.setattr(socket, "gethostname", lambda: hosts[MPI.COMM_WORLD.rank])
         dist.init_process_group(timeout=300)
     yield
     dist.destroy_process_group()

@@ -1,0 +1,166 @@
+"""Collectives as rounds. Small ones need only the check's own round; large reductions go share by share."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from refcomm.buffers.blocks import HOST, Elements, copy_to, to_read, to_write
+from refcomm.buffers.combiners import Combine
+from refcomm.buffers.dtypes import Array
+from refcomm.transports.base import Counts, Fill, Request, Share, Start, Steps
+from refcomm.transports.shared_memory.rounds import Rounds
+
+
+def fill_alike(rounds: Rounds, dtype: np.dtype[Any], count: int, target: int | None) -> Fill:
+    """Gives the whole input to one rank, or with None to all."""
+    slots = [held if target is None else held[target] for held in rounds.slots(dtype, count)[:2]] * 2
+
+    def fill(send: Elements) -> None:
+        slots[rounds.round][...] = send
+
+    return fill
+
+
+def fill_evenly(rounds: Rounds, dtype: np.dtype[Any], count: int) -> Fill:
+    """Gives each rank its share of a flat input."""
+    slots, shape = rounds.slots(dtype, count), (rounds.size, count)
+
+    def fill(send: Array) -> None:
+        slots[rounds.round][...] = send.reshape(shape)
+
+    return fill
+
+
+def fill_shares(rounds: Rounds, dtype: np.dtype[Any], shares: Sequence[Share]) -> Fill:
+    places = _places(rounds, dtype, shares)
+
+    def fill(send: Elements) -> None:
+        for slot, share in places[rounds.round & 1]:
+            copy_to(send[share], slot)
+
+    return fill
+
+
+def take_evenly(rounds: Rounds, dtype: np.dtype[Any], count: int) -> Start:
+    """Puts what every rank has left end to end in a flat output."""
+    slots, shape = rounds.slots(dtype, count), (rounds.size, count)
+
+    def start(send: object, recv: Array, blocking: bool) -> Iterable[Request]:
+        recv.reshape(shape)[...] = slots[rounds.round]
+        return ()
+
+    return start
+
+
+def take_shares(rounds: Rounds, dtype: np.dtype[Any], shares: Sequence[Share]) -> Start:
+    places = _places(rounds, dtype, shares)
+
+    def start(send: object, recv: Elements, blocking: bool) -> Iterable[Request]:
+        for slot, share in places[rounds.round & 1]:
+            recv[share][...] = slot
+        return ()
+
+    return start
+
+
+def _places(rounds: Rounds, dtype: np.dtype[Any], shares: Sequence[Share]) -> list[list[tuple[Array, slice]]]:
+    both = rounds.slots(dtype, max([count for _, _, count in shares], default=0))[:2]
+    return [[(held[peer, :count], slice(at, at + count)) for peer, at, count in shares if count] for held in both]
+
+
+def take_combined(rounds: Rounds, dtype: np.dtype[Any], count: int, combine: Combine) -> Start:
+    """Every rank that does this combines the same table in the same way, so all get the same bits."""
+    tables = [(held[0], held[1]) if rounds.size == 2 else held for held in rounds.slots(dtype, count)[:2]] * 2
+
+    def start(send: object, recv: Array, blocking: bool) -> Iterable[Request]:
+        combine(tables[rounds.round], recv)
+        return ()
+
+    return start
+
+
+def capacity(rounds: Rounds, dtype: np.dtype[Any]) -> int:
+    """The most elements that `by_shares` takes."""
+    return rounds.slot_bytes // dtype.itemsize * rounds.size
+
+
+def by_shares(rounds: Rounds, dtype: np.dtype[Any], combine: Combine | None, root: int | None) -> Start:
+    """Each rank gets one share of all inputs, combines it, and hands the result out, which is thus the same for all.
+
+    It is an all_reduce, with a `root` a reduce, and without `combine` a broadcast from the root.
+    """
+    size, rank = rounds.size, rounds.rank
+    # With two ranks, leaving one's own share where it is saves a third of the copying.
+    others: Any = 1 - rank if size == 2 else slice(None)
+    targets = others if root is None or combine is None else root
+    slots_for: Callable[[int], list[Array]] = lru_cache(maxsize=8)(lambda count: rounds.slots(dtype, count))
+
+    def reduce(held: Array, own: Array, out: Array) -> None:
+        if combine is None:
+            out[...] = own if rank == root else held[root]
+        else:
+            combine(held if size > 2 else (held[0], own) if rank else (own, held[1]), out)
+
+    def run(send: Array | None, recv: Array | None, blocking: bool) -> Steps:
+        values: Any = recv if send is None else send
+        width, rest = divmod(values.size, size)
+        if rest:
+            yield from run_rest(values[-rest:], None if recv is None else recv[-rest:], blocking)
+            values = values[:-rest]
+        if not width:
+            return
+        grid, slots = values.reshape(size, width), slots_for(width)
+        if send is not None:
+            slots[rounds.round][others] = grid[others]
+        if not rounds.swap(blocking):
+            yield rounds
+        held, own = slots[rounds.round], grid[rank]
+        result = HOST.empty(width, dtype) if recv is None else own
+        reduce(held, own, result)
+        held[targets] = result
+        if not rounds.swap(blocking):
+            yield rounds
+        if recv is not None:
+            grid[others] = slots[rounds.round][others]
+
+    def run_rest(values: Array, recv: Array | None, blocking: bool) -> Steps:
+        """Fewer elements than ranks are left, and are padded to one each."""
+        padded = np.zeros(size, dtype)
+        padded[: values.size] = values
+        yield from run(padded, padded, blocking)
+        if recv is not None:
+            recv[...] = padded[: recv.size]
+
+    return run
+
+
+def scattering(rounds: Rounds, dtype: np.dtype[Any], counts: Counts, combine: Combine) -> Start:
+    """A reduce_scatter of any shares and layouts, as much of each share at a time as a slot holds."""
+    size, rank, length = rounds.size, rounds.rank, rounds.slot_bytes // dtype.itemsize
+    offsets, slots = list(itertools.accumulate(counts, initial=0)), rounds.slots(dtype, length)
+
+    def run(send: Elements, recv: Elements, blocking: bool) -> Steps:
+        for at in range(0, max(counts), length):
+            held, own = slots[rounds.round], None
+            for peer, count in enumerate(counts):
+                if count > at:
+                    share = send[offsets[peer] + at : offsets[peer] + min(count, at + length)]
+                    if size == 2 and peer == rank:
+                        own = to_read(share)
+                    else:
+                        copy_to(share, held[peer, : share.size])
+            if not rounds.swap(blocking):
+                yield rounds
+            if counts[rank] > at:
+                part = recv[at : at + length]
+                held, result = slots[rounds.round][:, : part.size], to_write(part)
+                combine(held if own is None else (held[0], own) if rank else (own, held[1]), result)
+                if result is not part:
+                    part[...] = result
+
+    return run
