@@ -10,6 +10,8 @@ from tests import jobs
 SMALL = "not huge and not large and not torch and not lazy"
 GPU = "gpu or arrays and not large"
 VERIFIED_ON_A_GPU = {"REFCOMM_VERIFY": "all", "TEST_ARRAYS": "simulated"}
+ON_THE_LIBRARY, SEGMENTED = {"REFCOMM_SHARED_MEMORY": 0}, {"REFCOMM_SEGMENT_SIZE": "1M"}
+SLOW = pytest.mark.extended
 BY_DEVICE = f"cpu:mpi,cuda:{jobs.BACKEND}"
 
 
@@ -17,11 +19,15 @@ BY_DEVICE = f"cpu:mpi,cuda:{jobs.BACKEND}"
     ("ranks", "selection", "settings"),
     [
         pytest.param(2, "", {"TEST_PROCESSORS": "plenty"}, id="2"),
-        pytest.param(3, "not huge and not torch", {"REFCOMM_SEGMENT_SIZE": "1M"}, id="3"),
+        pytest.param(3, "not huge and not torch", {}, id="3"),
+        pytest.param(2, "", {**ON_THE_LIBRARY, "TEST_PROCESSORS": "plenty"}, id="2-library", marks=SLOW),
+        pytest.param(3, "not huge and not torch and not lazy", {**ON_THE_LIBRARY, **SEGMENTED}, id="3-library"),
+        pytest.param(5, SMALL, {"TEST_HOSTS": "abaca", "TEST_PROCESSORS": "few"}, id="5-on-3-hosts", marks=SLOW),
         pytest.param(4, SMALL, {"TEST_PROCESSORS": "few"}, id="4"),
         pytest.param(5, SMALL, {"TEST_PROCESSORS": "few"}, id="5"),
         pytest.param(1, SMALL, {}, id="1"),
-        pytest.param(3, "brief", {"TEST_PROCESSORS": "plenty"}, id="3-blocking"),
+        pytest.param(3, "brief", {**ON_THE_LIBRARY, "TEST_PROCESSORS": "plenty"}, id="3-blocking"),
+        pytest.param(3, "levels", {"TEST_HOSTS": "aba"}, id="3-on-2-hosts"),
         pytest.param(2, SMALL, {"REFCOMM_TOPOLOGY": "network", "TEST_PROCESSORS": "plenty"}, id="2-network"),
         pytest.param(3, f"{SMALL} and not checked", {"REFCOMM_CHECK": 0}, id="3-unchecked"),
         pytest.param(3, f"{SMALL} and not unverified", {"REFCOMM_VERIFY": "all"}, id="3-verified"),

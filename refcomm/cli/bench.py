@@ -22,7 +22,7 @@ from refcomm.config import parse_size
 from refcomm.ops import ReduceOp
 from refcomm.records.model import Json
 from refcomm.tools.bench import output
-from refcomm.tools.bench.cases import HALO_EXCHANGE, OPERATIONS, PING_PONG, UFUNCS, WAYS, Case
+from refcomm.tools.bench.cases import HALO_EXCHANGE, NEEDS, OPERATIONS, PING_PONG, UFUNCS, WAYS, Case
 
 _DTYPES = "int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64".split()  # noqa: SIM905
 _REDUCE_OPS = {op.name.lower(): op for op in UFUNCS}
@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-d", "--datatype", type=_among(_DTYPES), default="float32", help="such as int8, half or all (default: float)")
     add("-o", "--op", type=_among(list(_REDUCE_OPS)), default="sum", help="sum (default), prod, min, max, avg or all")
     add("-r", "--root", type=_at_least(0), default=0, metavar="RANK", help="the root of rooted calls (default: 0)")
-    add("--ways", action="store_true", help=f"time the ways of calling, on float32: {', '.join(WAYS)}")
+    add("--ways", action="store_true", help=f"time the ways of calling: {', '.join(WAYS)}")
     add("--backend", choices=["mpi", "ucc"], help="instead of REFCOMM_BACKEND")
     add("--async", action="store_true", dest="is_async", help="make each call with async_op=True, and wait for it")
     add("--compare", action="store_true", help="also time plain mpi4py, and gloo if PyTorch is installed")
@@ -107,11 +107,12 @@ def run(options: argparse.Namespace) -> int:
 
 def _cases(options: argparse.Namespace, sizes: list[int], dtypes: list[np.dtype[Any]], ranks: int) -> Iterator[Case]:
     if options.ways:
-        from refcomm.tools.bench.libraries import all_have_torch
+        from refcomm.tools.bench.libraries import all_have
 
-        has_torch = all_have_torch()
         for way, (op, _) in WAYS.items():
-            if (way != "torch_tensor" or has_torch) and (op not in (PING_PONG, HALO_EXCHANGE) or ranks > 1):
+            if all(map(all_have, NEEDS.get(way, ()))) and (op not in (PING_PONG, HALO_EXCHANGE) or ranks > 1):
+                for package in NEEDS.get(way, ()):
+                    importlib.import_module(package)
                 yield from (Case.of_way(way, size, ranks, options.root) for size in sizes)
         return
     for names in options.collectives or [["all_reduce"]]:

@@ -6,6 +6,7 @@ A comment of the form `at: mark` names a line for the tests.
 import concurrent.futures
 import contextlib
 import ctypes
+import itertools
 import json
 import multiprocessing
 import os
@@ -188,6 +189,36 @@ def stopped_inside_the_transfer():
         sys.setswitchinterval(1e-5)
         threading.Thread(target=stop_once_it_has_begun, daemon=True).start()
     dist.all_reduce(data)
+
+
+def halts_in_shared_memory(how):
+    from refcomm.transports.shared_memory.rounds import Rounds
+
+    step()
+    swap, swaps = Rounds.swap, itertools.count()
+
+    def halting(*arguments):
+        if IS_ODD and next(swaps) == 3:
+            how()
+        return swap(*arguments)
+
+    Rounds.swap = halting
+    dist.all_reduce(np.ones(2_000_000))  # at: halted
+
+
+def stopped_in_shared_memory():
+    halts_in_shared_memory(stop)
+
+
+def killed_in_shared_memory():
+    halts_in_shared_memory(lambda: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def reports_its_transports():
+    for length in (1, 300_000):
+        dist.all_reduce(data := np.ones(length))
+        assert (data == SIZE).all()
+    tell("transports", names=[entry["transport"] for entry in dist.dump_trace()["entries"]])
 
 
 def link_is_cut():

@@ -57,7 +57,8 @@ def test_an_unresponsive_rank(run, name, odd):
 
 
 def test_a_stall_inside_a_blocking_call_ends_the_job(run):
-    job = run("stopped_inside_the_transfer", 2, odd=0, REFCOMM_TIMEOUT=3, TEST_PROCESSORS="plenty")
+    settings = {"REFCOMM_TIMEOUT": 3, "REFCOMM_SHARED_MEMORY": 0, "TEST_PROCESSORS": "plenty"}
+    job = run("stopped_inside_the_transfer", 2, odd=0, **settings)
     assert "inside all_reduce #2" in job.output and "ending the job" in job.output
     job.assert_verdict("unresponsive", [0])
 

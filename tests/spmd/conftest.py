@@ -26,6 +26,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "checked: needs the agreement check")
     config.addinivalue_line("markers", "unverified(why): does on purpose what a check of REFCOMM_VERIFY refuses")
     config.addinivalue_line("markers", "applies(condition): is left out of a launch where the condition is false")
+    config.addinivalue_line("markers", "levels: is also run with the ranks on several hosts")
     config.addinivalue_line("markers", "brief: makes few enough calls to run where each takes a time slice")
 
 

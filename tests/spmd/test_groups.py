@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 from mpi4py import MPI
@@ -7,9 +9,14 @@ import refcomm as dist
 pytestmark = pytest.mark.brief
 
 
+def neighbours(rank):
+    hosts = os.environ.get("TEST_HOSTS") or "a" * dist.get_world_size()
+    return [peer for peer, host in enumerate(hosts) if host == hosts[rank]]
+
+
 def test_the_world(rank, size):
     assert dist.is_initialized()
-    assert (dist.get_rank(), dist.get_world_size(), dist.get_local_rank()) == (rank, size, rank)
+    assert (dist.get_rank(), dist.get_world_size(), dist.get_local_rank()) == (rank, size, neighbours(rank).index(rank))
     assert dist.get_process_group_ranks(dist.group.WORLD) == list(range(size))
     assert (dist.group.WORLD.rank(), dist.group.WORLD.size(), dist.group.WORLD.group_name) == (rank, size, "0")
 
@@ -47,7 +54,7 @@ def test_subgroups(rank, size):
     assert len(every) == size // width
     assert dist.get_process_group_ranks(own) == [rank - rank % width + offset for offset in range(width)]
     assert dist.get_process_group_ranks(dist.new_subgroups(1, own)[0]) == [rank]
-    assert dist.get_world_size(dist.new_subgroups()[0]) == size
+    assert dist.get_world_size(dist.new_subgroups()[0]) == len(neighbours(rank))
     own, every = dist.new_subgroups_by_enumeration([list(range(0, size, 2))])
     assert (own is None) == (rank % 2 == 1)
 

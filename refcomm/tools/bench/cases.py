@@ -26,6 +26,8 @@ WAYS: dict[str, tuple[Op, ReduceOp | None]] = {
     "repeated_sum": (ops.ALL_REDUCE, ReduceOp.SUM),
     "float_max": (ops.ALL_REDUCE, ReduceOp.MAX),
     "torch_tensor": (ops.ALL_REDUCE, ReduceOp.SUM),
+    "torch_bfloat16": (ops.ALL_REDUCE, ReduceOp.SUM),
+    "torch_float16": (ops.ALL_REDUCE, ReduceOp.SUM),
     "async_wait": (ops.ALL_REDUCE, ReduceOp.SUM),
     "new_label": (ops.ALL_REDUCE, ReduceOp.SUM),
     "halo_exchange": (HALO_EXCHANGE, None),
@@ -33,6 +35,9 @@ WAYS: dict[str, tuple[Op, ReduceOp | None]] = {
     "new_size": (ops.BROADCAST, None),
     "all_gather_object": (ops.ALL_GATHER, None),
 }
+# The packages that a way needs, and its dtype if that is not float32.
+NEEDS = {"torch_tensor": ("torch",), "torch_bfloat16": ("torch", "ml_dtypes"), "torch_float16": ("torch",)}
+_DTYPES = {"torch_bfloat16": "bfloat16", "torch_float16": "float16"}
 # How many lengths `new_size` goes through, which is more than a group keeps plans for.
 NEW_SIZES = 5000
 UFUNCS: dict[ReduceOp, Any] = {
@@ -68,7 +73,7 @@ class Case:
     @classmethod
     def of_way(cls, way: str, size: int, ranks: int, root: int) -> Case:
         op, reduce_op = WAYS[way]
-        case = cls.of_size(op, np.dtype(np.float32), reduce_op, size, ranks, root)
+        case = cls.of_size(op, np.dtype(_DTYPES.get(way, "float32")), reduce_op, size, ranks, root)
         return replace(case, way=way, count=case.count + NEW_SIZES * (way == "new_size"))
 
     @property

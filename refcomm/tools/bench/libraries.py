@@ -44,9 +44,9 @@ def with_gloo(case: Case, send: Array | None, recv: Array | None, is_async: bool
     return with_torch_api(torch.distributed, torch.from_numpy, case, send, recv, is_async)
 
 
-def all_have_torch() -> bool:
+def all_have(package: str) -> bool:
     """All ranks must take the same turns."""
-    return bool(MPI.COMM_WORLD.allreduce(importlib.util.find_spec("torch") is not None, MPI.LAND))
+    return bool(MPI.COMM_WORLD.allreduce(importlib.util.find_spec(package) is not None, MPI.LAND))
 
 
 def start_gloo(one_host: bool) -> None:

@@ -39,7 +39,7 @@ class Method:
 def job(rivals: Sequence[str]) -> Iterator[Json]:
     """Start the rivals beside refcomm, and give what the figures depend on. It ends them all."""
     runtime = world.current.require()
-    has_torch = libraries.all_have_torch()
+    has_torch = libraries.all_have("torch")
     rivals = [name for name in rivals if name != "gloo" or has_torch]
     if "gloo" in rivals:
         libraries.start_gloo(len(set(runtime.hosts)) == 1)
@@ -50,6 +50,7 @@ def job(rivals: Sequence[str]) -> Iterator[Json]:
         "mpi": f"{vendor} {'.'.join(map(str, version))}",
         "backend": refcomm.get_backend(),
         "check": runtime.settings.check,
+        "shared_memory": runtime.settings.shared_memory,
         "ranks": len(runtime.hosts),
         "hosts": len(set(runtime.hosts)),
         "oversubscribed": MPI.COMM_WORLD.allreduce(runtime.progress.oversubscribed, MPI.LOR),

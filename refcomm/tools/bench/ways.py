@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import count, cycle, islice
 from typing import Any
 
@@ -29,9 +30,13 @@ def _async_wait(case: Case, send: Any, recv: Any) -> Pair:
 
 
 def _torch_tensor(case: Case, send: Any, recv: Any) -> Pair:
+    """MPI gets float32 of as many bytes, whatever the tensor's dtype."""
     import torch
 
-    return with_torch_api(refcomm, torch.from_numpy, case, send, recv, False), with_mpi4py(case, send, recv, False)
+    tensor = torch.from_numpy(recv.view(np.uint8)).view(getattr(torch, case.dtype.name))
+    floats = np.zeros(max(1, recv.nbytes // 4), np.float32)
+    theirs = with_mpi4py(replace(case, dtype=floats.dtype), floats, floats, False)
+    return with_torch_api(refcomm, lambda array: tensor, case, send, recv, False), theirs
 
 
 def _new_label(case: Case, send: Any, recv: Any) -> Pair:
@@ -95,6 +100,8 @@ MAKERS: dict[str, Callable[[Case, Any, Any], Pair]] = {
     "repeated_sum": _plain,
     "float_max": _plain,
     "torch_tensor": _torch_tensor,
+    "torch_bfloat16": _torch_tensor,
+    "torch_float16": _torch_tensor,
     "async_wait": _async_wait,
     "new_label": _new_label,
     "halo_exchange": _halo_exchange,
