@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from refcomm.buffers import device, dtypes, foreign, halves
-from refcomm.buffers.blocks import HOST, Blocks, Form, View, arrays_of
+from refcomm.buffers.blocks import HOST, Blocks, Form, View
 from refcomm.buffers.dtypes import NATIVE, Array, DType
 
 _ndarray = np.ndarray
@@ -59,16 +59,22 @@ def view_list(values: Any, name: str, writable: bool) -> tuple[tuple[Form, ...],
     if not isinstance(values, (list, tuple)):
         raise TypeError(f"{name}: expected a list of arrays, got {type(values).__name__}")
     forms: list[Form] = []
-    arrays, flat, owners = [], [], []
-    for value in values:
-        form, elements, owner = view(value, f"{name}[{len(forms)}]", writable)
+    arrays: list[Array] = []
+    flat, owners = [], []
+    for value, item_name in zip(values, _item_names(name, len(values)), strict=True):
+        form, elements, owner = view(value, item_name, writable)
         forms.append(form)
-        arrays += arrays_of(elements)
+        arrays += elements.arrays if type(elements) is Blocks else (elements,)
         flat.append(form[3])
         owners.append(owner)
     if len(forms) < 2:
         return tuple(forms), elements if forms else None, owners
     return tuple(forms), Blocks(arrays, flat, form[0].storage, form[2]), owners
+
+
+@lru_cache(maxsize=64)
+def _item_names(name: str, count: int) -> list[str]:
+    return [f"{name}[{index}]" for index in range(count)]
 
 
 def owners_in(owner: object) -> Iterator[object]:

@@ -288,6 +288,8 @@ class Call(CallRecord):
         for _ in (None,) if context.progress.oversubscribed else _BRIEFLY:
             if self.is_done or (self.advance() and self.is_done):
                 return True
+            if self.queue is None:
+                context.progress.advance_few()
         if self.queue is not None:
             self.queue.refuse_reentry(self.seq)
         elif self.is_stepping and self.thread == get_ident():

@@ -15,11 +15,13 @@ from refcomm.errors import DistBackendError
 from refcomm.transports.base import Request
 from refcomm.watchdog.threads import start_thread
 
-_SPINS, _OVERSUBSCRIBED_SPINS = range(1000), range(100)
+_SPINS, _SLOW_SPINS = range(1000), range(100)
 # How long a waiter stays on the processor after the last sign of movement.
 _YIELD_FOR, _YIELD_WHILE_TRANSFERRING = 0.002, 0.1
 _LONGEST_NAP, _LONGEST_BACKGROUND_NAP = 0.004, 0.02
 _SWEEP_EVERY = 0.0002
+# Up to this many pending calls are all advanced at every turn: the messages of a 3-D halo exchange.
+_FEW = 16
 # A waiter that has not run for this long was suspended, and that time does not count.
 _SUSPENDED_AFTER = 0.3
 _LINGER = 0.05
@@ -64,19 +66,24 @@ class Progress:
             self._is_asleep = False
             self._wake.put(None)
 
-    def spin(self, request: Request) -> bool:
+    def spin(self, request: Request, is_message: bool = False) -> bool:
         """Poll briefly, for the common case that the peers are about to arrive."""
-        test = request.Test
-        if self.oversubscribed:
-            for _ in _OVERSUBSCRIBED_SPINS:
+        test, yields = request.Test, self.oversubscribed
+        for _ in _SLOW_SPINS if yields or (is_message and self.active) else _SPINS:
+            if yields:
                 os.sched_yield()
-                if test():
-                    return True
-            return False
-        for _ in _SPINS:  # noqa: SIM110
             if test():
                 return True
+            if is_message:
+                self.advance_few()
         return False
+
+    def advance_few(self) -> bool:
+        """In an exchange, a send ends only once the peer's receive has been advanced, and the peer waits likewise."""
+        moved = False
+        for call in self.active.copy() if len(self.active) <= _FEW else ():
+            moved |= call.advance()
+        return moved
 
     def wait(self, call: Pending, deadline: float) -> None:
         """Return when `call` is done or `deadline` has passed."""
@@ -88,7 +95,7 @@ class Progress:
                 if self._stopping and threading.get_ident() != self._survivor:
                     self._park()
                 current = call.first()
-                moved = current.advance()
+                moved = current.advance() or (len(self.active) > 1 and self.advance_few())
                 before, now = now, time.monotonic()
                 if now - before > _SUSPENDED_AFTER:
                     deadline += now - before - _LONGEST_NAP
