@@ -64,7 +64,7 @@ def view_list(values: Any, name: str, writable: bool) -> tuple[tuple[Form, ...],
     for value, item_name in zip(values, _item_names(name, len(values)), strict=True):
         form, elements, owner = view(value, item_name, writable)
         forms.append(form)
-        arrays += elements.arrays if type(elements) is Blocks else (elements,)
+        arrays += elements.arrays if isinstance(elements, Blocks) else (elements,)
         flat.append(form[3])
         owners.append(owner)
     if len(forms) < 2:
