@@ -19,7 +19,7 @@ CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(
 
 .PHONY: demo test test-extended test-ucc test-gpu test-torch test-torch-watched test-frameworks test-outside test-slurm test-hosts
 .PHONY: test-libraries test-fenics test-libraries-outside bench-libraries
-.PHONY: lint coverage bench-ways bench bench-ucc bench-costs bench-verify bench-torch campaign clean
+.PHONY: lint coverage bench-ways bench bench-ucc bench-costs bench-steps bench-verify bench-torch campaign clean
 
 demo: $(VENV)/.base
 	$(PY) examples/demo.py
@@ -105,7 +105,7 @@ bench: $(VENV)/.base
 	$(BENCH) -m refcomm bench $(BENCH_ARGS)
 
 bench-ways: $(VENV)/.test
-	$(BENCH) -m refcomm bench --ways --compare --no-gloo
+	$(BENCH) -m refcomm bench --ways --sizes 8,64K,1M,16M,64M --compare --no-gloo
 
 bench-ucc: PY = $(UCC)/bin/python
 bench-ucc: $(UCC)/.test
@@ -115,6 +115,9 @@ bench-costs: $(VENV)/.test
 	$(BENCH) scripts/benchmark_costs.py
 	REFCOMM_CHECK=0 $(BENCH) scripts/benchmark_costs.py polled
 	$(PY) scripts/benchmark_monitor.py
+
+bench-steps: $(VENV)/.test
+	GLOO_SOCKET_IFNAME=lo $(BENCH) scripts/benchmark_steps.py
 
 bench-verify: $(VENV)/.base
 	$(BENCH) scripts/benchmark_verify.py

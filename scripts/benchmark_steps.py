@@ -77,6 +77,18 @@ def training(width, group, hook=None):
     return step
 
 
+def reductions(gloo):
+    """Unlike `refcomm bench`, this writes the array before each call, so the root cannot have it in its cache."""
+    data = np.zeros(1 << 18, np.float32)
+    sides = (MPI.IN_PLACE, data) if COMM.rank == 0 else (data, None)
+    calls = (
+        lambda: refcomm.reduce(data, 0),
+        lambda: COMM.Reduce(*sides),
+        lambda: dist.reduce(torch.from_numpy(data), 0, group=gloo),
+    )
+    return [lambda call=call: (data.fill(1), call()) for call in calls]
+
+
 def compare(name, ways):
     calls = [max(int(0.1 / min(seconds_per_call(way, 2), seconds_per_call(way, 2))), 2) for way in ways]
     rounds = [list(map(seconds_per_call, ways, calls)) for _ in range(ROUNDS)]
@@ -100,6 +112,7 @@ def main():
     for width in (256, 1024):
         ways = training(width, None), training(width, None, average_with_mpi4py), training(width, gloo)
         compare(f"bfloat16 DDP, 8 x Linear({width})", ways)
+    compare("fill and reduce 1 MiB", reductions(gloo))
     dist.destroy_process_group()
 
 

@@ -13,27 +13,31 @@ VERIFIED_ON_A_GPU = {"REFCOMM_VERIFY": "all", "TEST_ARRAYS": "simulated"}
 ON_THE_LIBRARY, SEGMENTED = {"REFCOMM_SHARED_MEMORY": 0}, {"REFCOMM_SEGMENT_SIZE": "1M"}
 SLOW = pytest.mark.extended
 BY_DEVICE = f"cpu:mpi,cuda:{jobs.BACKEND}"
+# UCC's data never goes through refcomm's shared memory.
+ON_MPI_ONLY = [
+    pytest.param(2, "", {**ON_THE_LIBRARY, "TEST_PROCESSORS": "plenty"}, id="2-library", marks=SLOW),
+    pytest.param(3, "not huge and not torch and not lazy", {**ON_THE_LIBRARY, **SEGMENTED}, id="3-library"),
+    pytest.param(5, SMALL, {"TEST_HOSTS": "abaca", "TEST_PROCESSORS": "few"}, id="5-on-3-hosts", marks=SLOW),
+    pytest.param(3, "levels", {"TEST_HOSTS": "aba"}, id="3-on-2-hosts"),
+]
 
 
 @pytest.mark.parametrize(
     ("ranks", "selection", "settings"),
     [
         pytest.param(2, "", {"TEST_PROCESSORS": "plenty"}, id="2"),
-        pytest.param(3, "not huge and not torch", {}, id="3"),
-        pytest.param(2, "", {**ON_THE_LIBRARY, "TEST_PROCESSORS": "plenty"}, id="2-library", marks=SLOW),
-        pytest.param(3, "not huge and not torch and not lazy", {**ON_THE_LIBRARY, **SEGMENTED}, id="3-library"),
-        pytest.param(5, SMALL, {"TEST_HOSTS": "abaca", "TEST_PROCESSORS": "few"}, id="5-on-3-hosts", marks=SLOW),
+        pytest.param(3, "not huge and not torch", SEGMENTED, id="3"),
         pytest.param(4, SMALL, {"TEST_PROCESSORS": "few"}, id="4"),
         pytest.param(5, SMALL, {"TEST_PROCESSORS": "few"}, id="5"),
         pytest.param(1, SMALL, {}, id="1"),
         pytest.param(3, "brief", {**ON_THE_LIBRARY, "TEST_PROCESSORS": "plenty"}, id="3-blocking"),
-        pytest.param(3, "levels", {"TEST_HOSTS": "aba"}, id="3-on-2-hosts"),
         pytest.param(2, SMALL, {"REFCOMM_TOPOLOGY": "network", "TEST_PROCESSORS": "plenty"}, id="2-network"),
         pytest.param(3, f"{SMALL} and not checked", {"REFCOMM_CHECK": 0}, id="3-unchecked"),
         pytest.param(3, f"{SMALL} and not unverified", {"REFCOMM_VERIFY": "all"}, id="3-verified"),
         pytest.param(2, f"({GPU}) and not unverified", VERIFIED_ON_A_GPU, id="2-gpu-verified"),
         pytest.param(3, GPU, {"TEST_ARRAYS": "simulated", "REFCOMM_BACKEND": BY_DEVICE}, id="3-gpu-staged"),
         pytest.param(2, GPU, {"TEST_ARRAYS": "simulated-aware", "TEST_PROCESSORS": "plenty"}, id="2-gpu-direct"),
+        *(ON_MPI_ONLY if jobs.BACKEND == "mpi" else ()),
     ],
 )
 def test_suite(ranks, selection, settings, tmp_path, pytestconfig):

@@ -30,13 +30,17 @@ def bind_movement(route: Route, task: Task) -> Start:
         )
     if not task.all_alike:
         return apart(_exchange_unevenly(route, task), route.space)
-    longest, limit = max(counts), _PACK_LIMIT if task.listed else CHUNK_BYTES
+    least = max(1, _PACK_LIMIT // storage.itemsize)
+    longest, limit = max(counts), _PACK_LIMIT if task.listed or max(task.pieces, default=0) >= least else CHUNK_BYTES
     if not longest:
         return nothing
     is_even = min(counts) == longest
     too_large = sum(counts) * storage.itemsize > _COUNT_LIMIT or longest * storage.itemsize > limit
     if (too_large and route.is_mpi) or (not is_even and pattern != "all_gather"):
-        return apart(by_pairs(route, storage, *shares_by_pattern(task, route.team.rank)), route.space)
+        sends, recvs = shares_by_pattern(task, route.team.rank)
+        if task.pieces:
+            sends, recvs = _in_pieces(sends, task.pieces, least), _in_pieces(recvs, task.pieces, least)
+        return apart(by_pairs(route, storage, sends, recvs), route.space)
     start = route.bind(Arguments(pattern, storage, None, task.root, None, None if is_even else counts))
     return _in_one_call(start, route, task)
 
@@ -102,20 +106,31 @@ def _exchange_unevenly(route: Route, task: Task) -> Start:
     return run
 
 
+def _in_pieces(shares: list[Share], pieces: Counts, least: int) -> list[Share]:
+    """Cuts each share where one of its arrays ends, so that large ones need no packing. Small ones stay together."""
+    cuts = [0]
+    for end, count in zip(itertools.accumulate(pieces), pieces, strict=True):
+        if count >= least:
+            cuts += [end - count, end]
+    spans = list(itertools.pairwise(sorted({*cuts, sum(pieces)})))
+    return [(peer, at + start, stop - start) for peer, at, _ in shares for start, stop in spans]
+
+
 def by_pairs(route: Route, storage: np.dtype[Any], sends: Sequence[Share], recvs: Sequence[Share]) -> Start:
     """Each share by itself, a chunk at a time. This has no limit of size, and copies no dense array."""
-    length, rank, rounds = _chunk_length(storage), route.team.rank, []
+    length, rounds = _chunk_length(storage), []
+    # MPICH takes twice as long as NumPy to copy a rank's own share.
+    rank = None if route.gpu else route.team.rank
     for first in range(0, max([share[2] for share in (*sends, *recvs)], default=0), length):
-        outgoing, incoming = (
-            {peer: (at + first, at + min(count, first + length)) for peer, at, count in side if count > first}
+        sides = [
+            [(peer, (at + first, at + min(count, first + length))) for peer, at, count in side if count > first]
             for side in (sends, recvs)
-        )
-        # MPICH takes twice as long as NumPy to copy a rank's own share.
-        own = (outgoing.pop(rank), incoming.pop(rank)) if rank in outgoing and not route.gpu else None
-        exchange = route.messages(
-            route.team.mpi.bind_exchange(storage, list(outgoing), list(incoming), _COLLECTIVE_TAG)
-        )
-        rounds.append((exchange, list(outgoing.values()), list(incoming.values()), own))
+        ]
+        peers = ([peer for peer, _ in side if peer != rank] for side in sides)
+        exchange = route.messages(route.team.mpi.bind_exchange(storage, next(peers), next(peers), _COLLECTIVE_TAG))
+        outgoing, incoming = ([span for peer, span in side if peer != rank] for side in sides)
+        own = list(zip(*([slice(*span) for peer, span in side if peer == rank] for side in sides), strict=True))
+        rounds.append((exchange, outgoing, incoming, own))
 
     def run(send: Any, recv: Any, blocking: bool) -> Steps:
         for exchange, outgoing, incoming, own in rounds:
@@ -123,9 +138,9 @@ def by_pairs(route: Route, storage: np.dtype[Any], sends: Sequence[Share], recvs
             sources = {span: to_read(send[span[0] : span[1]]) for span in set(outgoing)}
             parts = [recv[start:stop] for start, stop in incoming]
             targets = list(map(to_write, parts))
-            steps = exchange([sources[span] for span in outgoing], targets, blocking and own is None)
-            if own is not None:
-                recv[own[1][0] : own[1][1]][...] = to_read(send[own[0][0] : own[0][1]])
+            steps = exchange([sources[span] for span in outgoing], targets, blocking and not own)
+            for given, due in own:
+                recv[due][...] = to_read(send[given])
             yield from steps
             for part, target in zip(parts, targets, strict=True):
                 if isinstance(part, Blocks):

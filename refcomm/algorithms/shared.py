@@ -23,7 +23,10 @@ SHARED, TWO_LEVEL = "shared_memory", "two_level"
 _EAGER_BYTES = 128 << 10
 # The same for an all_reduce of over two ranks, where each would otherwise combine only its share.
 _EAGER_ALL_REDUCE_BYTES = 32 << 10
-_TWO_LEVELS_FROM = 0
+# The most that goes to or from a root in one slot. Slots are slower where data flows in one direction only.
+_ROOTED_BYTES = 8 << 10
+# Below this, one call of MPI among all ranks was as fast over TCP.
+_TWO_LEVELS_FROM = 256 << 10
 
 
 class Shared(NamedTuple):
@@ -46,6 +49,8 @@ def bind_shared(route: Route, task: Task, op: ReduceOp | None) -> Shared | None:
     if not longest:
         return None
     if op is None:
+        if task.pattern in ("broadcast", "gather", "scatter"):
+            limit = min(limit, _ROOTED_BYTES // storage.itemsize)
         return _move_eagerly(rounds, task) if longest <= limit else None
     combine = route.combiner(task.dtype, op)
     if longest <= (min(limit, halves.TORCH_FROM - 1) if is_half(task.dtype) else limit):
@@ -67,7 +72,7 @@ def _reduce_eagerly(rounds: Rounds, task: Task, combine: Combine) -> Shared:
     else:
         fill = collectives.fill_alike(rounds, storage, count := task.counts[0], root)
     if not count or root not in (None, rounds.rank):
-        return Shared(SHARED, fill, nothing)
+        return Shared(SHARED, fill, collectives.take_nothing(rounds))
     start = collectives.take_combined(rounds, storage, count, combine)
     if task.is_flat:
         return Shared(SHARED, fill, start)
@@ -80,8 +85,8 @@ def _move_eagerly(rounds: Rounds, task: Task) -> Shared:
     pattern, storage, own, is_root = task.pattern, task.dtype.storage, task.counts[0], rounds.rank == task.root
     if pattern == "broadcast":
         if is_root:
-            return Shared(SHARED, collectives.fill_alike(rounds, storage, own, None), nothing)
-        return Shared(SHARED, None, collectives.take_shares(rounds, storage, [(task.root, 0, own)]))
+            return Shared(SHARED, collectives.fill_alike(rounds, storage, own, None), collectives.take_nothing(rounds))
+        return Shared(SHARED, None, collectives.take_whole(rounds, storage, own, task.root))
     fill: Fill | None
     if pattern in ("all_gather", "gather"):
         target = task.root if pattern == "gather" else None

@@ -23,3 +23,5 @@ class Task(NamedTuple):
     all_alike: bool = True
     # Whether each side is one dense array on this rank.
     is_flat: bool = True
+    # Where a share is several arrays: the elements of each.
+    pieces: Counts = ()

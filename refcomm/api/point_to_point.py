@@ -150,10 +150,15 @@ def _batch(members: Any) -> Any:
         made = view(item.tensor, "tensor", item.op is irecv)
         ready.append((item, made, _tag(target, item.tag)))
     number, works = target.context.tracker.number_batch(target.counters), []
-    for item, (form, data, owner), tag in ready:
-        op = ops.SEND if item.op is isend else ops.RECV
-        call = target.point_to_point.run(op, form, data, owner, item.group_peer, tag, True, number)
-        works.append(hand_out(call, [item.tensor] if op.writes else (), owner))
+    # A receive whose message has come copies it at once, while the earlier members are pending.
+    (waiters := target.context.progress.waiters).append(None)
+    try:
+        for item, (form, data, owner), tag in ready:
+            op = ops.SEND if item.op is isend else ops.RECV
+            call = target.point_to_point.run(op, form, data, owner, item.group_peer, tag, True, number)
+            works.append(hand_out(call, [item.tensor] if op.writes else (), owner))
+    finally:
+        waiters.pop()
     return works
 
 

@@ -60,9 +60,10 @@ def combine_pair(dtype: DType, op: str, first: Array, second: Array, out: Array)
         return False
     function, kind, tensor = getattr(_torch, _TORCH_NAMES[op]), getattr(_torch, dtype.name), _torch.frombuffer
     first, second = _writable(first), _writable(second)
+    length = BLOCK if _torch.get_num_threads() > 1 else out.size
     with _unobserved():
-        for at in range(0, out.size, BLOCK):
-            block = slice(at, at + BLOCK)
+        for at in range(0, out.size, length):
+            block = slice(at, at + length)
             one, other = tensor(first[block], dtype=kind), tensor(second[block], dtype=kind)
             result = one if out is first else other if out is second else tensor(out[block], dtype=kind)
             function(one, other, out=result)

@@ -25,7 +25,6 @@ from refcomm.watchdog.threads import is_own_thread
 # How deep the user's frame lies at the least: above a group's method are a public function and its helper.
 CALLER = 4
 _FOR_EVER = 1 << 62
-_BRIEFLY = range(20)
 
 
 class Abandoned(Exception):
@@ -285,11 +284,8 @@ class Call(CallRecord):
         context = self.context
         if not context.watchdog.threaded:
             context.ensure_usable_here()
-        for _ in (None,) if context.progress.oversubscribed else _BRIEFLY:
-            if self.is_done or (self.advance() and self.is_done):
-                return True
-            if self.queue is None:
-                context.progress.advance_few()
+        if context.progress.glance(self, self.queue is None):
+            return True
         if self.queue is not None:
             self.queue.refuse_reentry(self.seq)
         elif self.is_stepping and self.thread == get_ident():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -108,7 +109,8 @@ class Planner:
         base, route, codec = self._kinds.get(kind) or self._kinds.setdefault(kind, self._describe(*kind))
 
         all_alike = op.pattern != "all_to_all" or (place.checks and "sends" not in fields and not on_mpi)
-        task = Task(op.pattern, dtype, root or 0, counts, expects, op.listed, all_alike, is_flat)
+        pieces = [*map(math.prod, inputs)] if op.reads_list and op.writes_list and not op.listed else ()
+        task = Task(op.pattern, dtype, root or 0, counts, expects, op.listed, all_alike, is_flat, pieces)
         shared = bind_shared(route, task, reduce_op if codec else None)
         transport, fill, start = shared or self._bind(route, task, codec, op)
         if transport:

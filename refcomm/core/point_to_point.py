@@ -38,7 +38,7 @@ _OCTET = UINT8.storage
 # tag (0 if the data is inside). The data, the dtype's name and the sender's line follow.
 _HEADER = struct.Struct("qqqqqqq")
 # Up to this size, copying the data costs less than a second message. Every receive has room for it, mostly untouched.
-_INSIDE_BYTES = 64 << 10
+_INSIDE_BYTES = 16 << 10
 _NAME_BYTES = 100
 _ROOM_BYTES = _HEADER.size + _INSIDE_BYTES + _NAME_BYTES + 256
 

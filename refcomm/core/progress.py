@@ -15,7 +15,7 @@ from refcomm.errors import DistBackendError
 from refcomm.transports.base import Request
 from refcomm.watchdog.threads import start_thread
 
-_SPINS, _SLOW_SPINS = range(1000), range(100)
+_SPINS, _SLOW_SPINS, _BRIEFLY = range(1000), range(100), range(20)
 # How long a waiter stays on the processor after the last sign of movement.
 _YIELD_FOR, _YIELD_WHILE_TRANSFERRING = 0.002, 0.1
 _LONGEST_NAP, _LONGEST_BACKGROUND_NAP = 0.004, 0.02
@@ -51,7 +51,8 @@ class Progress:
         self.oversubscribed = oversubscribed
         # Each group's oldest collective, and every send and receive.
         self.active: dict[Pending, None] = {}
-        self._waiters: list[None] = []
+        # One item for each thread that is advancing calls itself. The progress thread then leaves it the processor.
+        self.waiters: list[None] = []
         # Unlike an Event, it can be used by a finalizer that has interrupted a use of it.
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._is_asleep = False
@@ -85,11 +86,24 @@ class Progress:
             moved |= call.advance()
         return moved
 
+    def glance(self, call: Pending, is_message: bool) -> bool:
+        """Whether the call ends within a few turns, as most do."""
+        self.waiters.append(None)
+        try:
+            for _ in (None,) if self.oversubscribed else _BRIEFLY:
+                if call.is_done or (call.advance() and call.is_done):
+                    return True
+                if is_message:
+                    self.advance_few()
+            return call.is_done
+        finally:
+            self.waiters.pop()
+
     def wait(self, call: Pending, deadline: float) -> None:
         """Return when `call` is done or `deadline` has passed."""
         moved_at = sweep_at = now = time.monotonic()
         sweep_at += _SWEEP_EVERY
-        self._waiters.append(None)
+        self.waiters.append(None)
         try:
             while not call.is_done:
                 if self._stopping and threading.get_ident() != self._survivor:
@@ -114,13 +128,13 @@ class Progress:
                 else:
                     time.sleep(min(idle / 100, _LONGEST_NAP / 4 if transferring else _LONGEST_NAP))
         finally:
-            self._waiters.pop()
+            self.waiters.pop()
 
     def _park(self) -> None:
         """The run is over, and a thread of the program's is still waiting for a message."""
         if not threading.current_thread().daemon:
             raise DistBackendError("the run has ended while this call was waiting")
-        self._waiters.pop()
+        self.waiters.pop()
         threading.Event().wait()
 
     def sweep(self) -> bool:
@@ -137,7 +151,7 @@ class Progress:
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join(5)
         deadline = time.monotonic() + 1
-        while self._waiters and time.monotonic() < deadline:
+        while self.waiters and time.monotonic() < deadline:
             time.sleep(0.001)
         if self.active:
             keep_for_ever(self.active.copy())
@@ -155,7 +169,7 @@ class Progress:
                     self._wake.get()
                 moved_at = time.monotonic()
                 continue
-            calls = [] if self._waiters else list(self.active.copy())
+            calls = [] if self.waiters else list(self.active.copy())
             if calls and self.sweep():
                 moved_at = began
             idle, cost = began - moved_at, time.monotonic() - began

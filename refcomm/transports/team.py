@@ -17,6 +17,9 @@ from refcomm.transports.two_level import TwoLevels
 from refcomm.transports.ucc.context import Ucc
 from refcomm.transports.ucc.transport import UccTransport
 
+# With fewer on the average host, one Iallreduce among all ranks was as fast over TCP.
+RANKS_FOR_TWO_LEVEL_CHECK = 8
+
 
 class Team:
     """`control` carries the check and the headers of messages; the MPI transport's communicator carries data."""
@@ -54,7 +57,9 @@ class Team:
             if self.neighbours is not None:
                 leads = self.neighbours.rank == 0
                 leaders = create_communicator(self.control, [*map(hosts.index, distinct)], 0) if leads else None
-                self.check = self.two_levels = TwoLevels(self.neighbours, leaders, len(distinct))
+                self.two_levels = TwoLevels(self.neighbours, leaders)
+                if self.size >= RANKS_FOR_TWO_LEVEL_CHECK * len(distinct):
+                    self.check = self.two_levels
 
     def close(self) -> None:
         parts = [*self.transports.values(), self.mpi, self.two_levels, self.neighbours]

@@ -12,10 +12,10 @@ from refcomm.transports.shared_memory.rounds import Rounds
 
 
 class TwoLevels:
-    """It is also the group's `Check`. `leaders` is None on the other ranks."""
+    """It can also be the group's `Check`. `leaders` is None on the other ranks."""
 
-    def __init__(self, local: Rounds, leaders: MPI.Intracomm | None, hosts: int) -> None:
-        self.local, self.hosts = local, hosts
+    def __init__(self, local: Rounds, leaders: MPI.Intracomm | None) -> None:
+        self.local = local
         self.leaders = None if leaders is None else MpiTransport(leaders)
         self._across = None if leaders is None else MpiCheck(leaders)
 

@@ -9,7 +9,7 @@ import pytest
 from mpi4py import MPI
 
 import refcomm as dist
-from refcomm.transports import awareness
+from refcomm.transports import awareness, team
 from tests.gpu import simulated
 from tests.spmd.oracle import ARRAYS
 
@@ -70,6 +70,8 @@ def world():
         simulated.install()
     if ARRAYS == "simulated-aware":
         simulated.offset, awareness.mpi_is_cuda_aware = 0, lambda: True
+    if "TEST_HOSTS" in os.environ:
+        team.RANKS_FOR_TWO_LEVEL_CHECK = 1
     # refcomm blocks inside MPI only where each rank has a processor. Both ways are tested on any machine.
     processors = {"plenty": set(range(64)), "few": {0}}.get(os.environ.get("TEST_PROCESSORS"))
     with pytest.MonkeyPatch.context() as patch:

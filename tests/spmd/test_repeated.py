@@ -134,7 +134,7 @@ def test_the_entries_are_alike(fresh, rank, partner):
 
 @pytest.mark.parametrize(
     ("dtype", "shape"),
-    [("f2", ()), ("c8", (2, 3)), ("u1", (65536,)), ("u1", (65537,)), ("i8", (99_999,))],
+    [("f2", ()), ("c8", (2, 3)), ("u1", (16384,)), ("u1", (16385,)), ("i8", (99_999,))],
 )
 def test_messages(dtype, shape, fresh, rank, partner):
     for turn, delay in enumerate([0, 0, 0, 0, 0.02, -0.02] if partner is not None else []):
@@ -148,7 +148,7 @@ def test_messages(dtype, shape, fresh, rank, partner):
     assert len(fresh._group.plans) == (partner is not None)
 
 
-@pytest.mark.parametrize("length", [2, 5000, 8192, 9000])
+@pytest.mark.parametrize("length", [2, 2048, 5000])
 def test_a_refused_message_changes_nothing(length, rank, partner):
     sent = [np.ones(length)] * 3 + [np.ones(length + 1), np.ones(length, np.int64), np.ones(length)]
     outcomes = []

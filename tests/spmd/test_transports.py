@@ -38,6 +38,7 @@ def shared_bytes():
 @pytest.mark.parametrize("name", REDUCING + MOVING)
 def test_sizes_on_either_side_of_each_limit(name, rank, size):
     limits = [(32 << 10) // size, (128 << 10) // size] + [(1 << 20) // size, 1 << 20] * (name in REDUCING)
+    limits += [8 << 10] * (name in MOVING)
     for turn, length in enumerate(limit // 8 + change for limit in limits for change in (0, 1)):
         hold = strided if (rank + turn) % 3 == 0 else dense
         Call(name, "int64", (length,), seed=turn, hold=hold).start(async_op=(rank + turn) % 4 == 0).check()
@@ -47,7 +48,7 @@ def test_sizes_on_either_side_of_each_limit(name, rank, size):
 def test_every_reduction_above_the_eager_size(dtype):
     for seed, op in enumerate(oracle.reductions(dtype)):
         name = ("all_reduce", "reduce_scatter_single", "reduce")[seed % 3]
-        Call(name, dtype, (70_001 // dtype.itemsize,), op, seed, hold=dense).start().check()
+        Call(name, dtype, (270_001 // dtype.itemsize,), op, seed, hold=dense).start().check()
 
 
 @pytest.mark.applies(IS_SHARED)
@@ -55,7 +56,7 @@ def test_every_reduction_above_the_eager_size(dtype):
 @pytest.mark.parametrize("dtype", [*oracle.FLOATS, *oracle.COMPLEX], ids=str)
 def test_all_ranks_get_the_same_bits_every_time(dtype, rank):
     random = np.random.default_rng(rank)
-    for length in (1, 500, 140_003 // dtype.itemsize):
+    for length in (1, 500, 280_003 // dtype.itemsize):
         parts = random.normal(size=(2, length)) * 3.0**rank
         parts[0, 1::7] = random.choice([0.0, -0.0, np.nan, -np.nan], parts[0, 1::7].size)
         given = (parts[0] + 1j * parts[1] if dtype.kind == "c" else parts[0]).astype(dtype)

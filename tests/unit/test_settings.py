@@ -22,6 +22,7 @@ from refcomm.runtime.launchers import split_world_problem
         ("BACKEND", "nccl"),
         ("BACKEND", "cpu:mpi,cpu:ucc"),
         ("TOPOLOGY", "ring"),
+        ("SHARED_MEMORY", "some"),
         ("DIR", "~no-such-user/runs"),
         ("SEGMENT_SIZE", "12"),
         ("SEGMENT_SIZE", "large"),

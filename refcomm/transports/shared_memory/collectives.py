@@ -1,4 +1,7 @@
-"""Collectives as rounds. Small ones need only the check's own round; large reductions go share by share."""
+"""Collectives as rounds. Small ones need only the check's own round; large reductions go share by share.
+
+A small call is a `fill_` before the check, and on every rank a `take_` after it.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +21,10 @@ from refcomm.transports.shared_memory.rounds import Rounds
 
 def fill_alike(rounds: Rounds, dtype: np.dtype[Any], count: int, target: int | None) -> Fill:
     """Gives the whole input to one rank, or with None to all."""
-    slots = [held if target is None else held[target] for held in rounds.slots(dtype, count)[:2]] * 2
+    slots = [held if target is None else held[target] for held in rounds.slots(dtype, count)]
 
     def fill(send: Elements) -> None:
-        slots[rounds.round][...] = send
+        slots[rounds.side][...] = send
 
     return fill
 
@@ -31,7 +34,7 @@ def fill_evenly(rounds: Rounds, dtype: np.dtype[Any], count: int) -> Fill:
     slots, shape = rounds.slots(dtype, count), (rounds.size, count)
 
     def fill(send: Array) -> None:
-        slots[rounds.round][...] = send.reshape(shape)
+        slots[rounds.side][...] = send.reshape(shape)
 
     return fill
 
@@ -40,10 +43,28 @@ def fill_shares(rounds: Rounds, dtype: np.dtype[Any], shares: Sequence[Share]) -
     places = _places(rounds, dtype, shares)
 
     def fill(send: Elements) -> None:
-        for slot, share in places[rounds.round & 1]:
+        for slot, share in places[rounds.side]:
             copy_to(send[share], slot)
 
     return fill
+
+
+def take_nothing(rounds: Rounds) -> Start:
+    def start(send: object, recv: object, blocking: bool) -> Iterable[Request]:
+        rounds.take_over()
+        return ()
+
+    return start
+
+
+def take_whole(rounds: Rounds, dtype: np.dtype[Any], count: int, source: int) -> Start:
+    slots = rounds.slots(dtype, count)
+
+    def start(send: object, recv: Elements, blocking: bool) -> Iterable[Request]:
+        recv[...] = slots[rounds.take_over()][source]
+        return ()
+
+    return start
 
 
 def take_evenly(rounds: Rounds, dtype: np.dtype[Any], count: int) -> Start:
@@ -51,7 +72,7 @@ def take_evenly(rounds: Rounds, dtype: np.dtype[Any], count: int) -> Start:
     slots, shape = rounds.slots(dtype, count), (rounds.size, count)
 
     def start(send: object, recv: Array, blocking: bool) -> Iterable[Request]:
-        recv.reshape(shape)[...] = slots[rounds.round]
+        recv.reshape(shape)[...] = slots[rounds.take_over()]
         return ()
 
     return start
@@ -61,7 +82,7 @@ def take_shares(rounds: Rounds, dtype: np.dtype[Any], shares: Sequence[Share]) -
     places = _places(rounds, dtype, shares)
 
     def start(send: object, recv: Elements, blocking: bool) -> Iterable[Request]:
-        for slot, share in places[rounds.round & 1]:
+        for slot, share in places[rounds.take_over()]:
             recv[share][...] = slot
         return ()
 
@@ -69,16 +90,16 @@ def take_shares(rounds: Rounds, dtype: np.dtype[Any], shares: Sequence[Share]) -
 
 
 def _places(rounds: Rounds, dtype: np.dtype[Any], shares: Sequence[Share]) -> list[list[tuple[Array, slice]]]:
-    both = rounds.slots(dtype, max([count for _, _, count in shares], default=0))[:2]
+    both = rounds.slots(dtype, max([count for _, _, count in shares], default=0))
     return [[(held[peer, :count], slice(at, at + count)) for peer, at, count in shares if count] for held in both]
 
 
 def take_combined(rounds: Rounds, dtype: np.dtype[Any], count: int, combine: Combine) -> Start:
     """Every rank that does this combines the same table in the same way, so all get the same bits."""
-    tables = [(held[0], held[1]) if rounds.size == 2 else held for held in rounds.slots(dtype, count)[:2]] * 2
+    tables = [(held[0], held[1]) if rounds.size == 2 else held for held in rounds.slots(dtype, count)]
 
     def start(send: object, recv: Array, blocking: bool) -> Iterable[Request]:
-        combine(tables[rounds.round], recv)
+        combine(tables[rounds.take_over()], recv)
         return ()
 
     return start
@@ -116,17 +137,17 @@ def by_shares(rounds: Rounds, dtype: np.dtype[Any], combine: Combine | None, roo
             return
         grid, slots = values.reshape(size, width), slots_for(width)
         if send is not None:
-            slots[rounds.round][others] = grid[others]
+            slots[rounds.side][others] = grid[others]
         if not rounds.swap(blocking):
             yield rounds
-        held, own = slots[rounds.round], grid[rank]
+        held, own = slots[rounds.side], grid[rank]
         result = HOST.empty(width, dtype) if recv is None else own
         reduce(held, own, result)
         held[targets] = result
         if not rounds.swap(blocking):
             yield rounds
         if recv is not None:
-            grid[others] = slots[rounds.round][others]
+            grid[others] = slots[rounds.side][others]
 
     def run_rest(values: Array, recv: Array | None, blocking: bool) -> Steps:
         """Fewer elements than ranks are left, and are padded to one each."""
@@ -146,7 +167,7 @@ def scattering(rounds: Rounds, dtype: np.dtype[Any], counts: Counts, combine: Co
 
     def run(send: Elements, recv: Elements, blocking: bool) -> Steps:
         for at in range(0, max(counts), length):
-            held, own = slots[rounds.round], None
+            held, own = slots[rounds.side], None
             for peer, count in enumerate(counts):
                 if count > at:
                     share = send[offsets[peer] + at : offsets[peer] + min(count, at + length)]
@@ -158,7 +179,7 @@ def scattering(rounds: Rounds, dtype: np.dtype[Any], counts: Counts, combine: Co
                 yield rounds
             if counts[rank] > at:
                 part = recv[at : at + length]
-                held, result = slots[rounds.round][:, : part.size], to_write(part)
+                held, result = slots[rounds.side][:, : part.size], to_write(part)
                 combine(held if own is None else (held[0], own) if rank else (own, held[1]), result)
                 if result is not part:
                     part[...] = result

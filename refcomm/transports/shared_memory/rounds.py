@@ -1,6 +1,6 @@
 """The one way in which a host's ranks exchange anything: each fills its slots, posts a word, and awaits all words.
 
-Each pair of ranks has two slots, and swaps them at every round. So a rank holds one slot for each peer: it reads what
+Each pair of ranks has two slots, and swaps them at every round that carries data. So a rank holds one slot for each peer: it reads what
 that peer has left there, and then writes its own values in the same place. Nobody else touches a slot that a rank
 holds. Writing to cache lines that it has just read is also three times as fast where cores share no cache.
 """
@@ -55,8 +55,10 @@ class Rounds:
         words = memory[: size * _LINE].cast("Q")
         self._rows = [words[turn :: _LINE // 8] for turn in (0, 1)]
         # The gap keeps a column of slots from falling into one set of the cache.
-        slots = np.ndarray((size, size, self.slot_bytes + _LINE), np.uint8, memory, size * _LINE)
-        self._held = slots[rank, :, : self.slot_bytes], slots[:, rank, : self.slot_bytes]
+        self._memory, step = np.frombuffer(memory[size * _LINE :], np.uint8), self.slot_bytes + _LINE
+        # The slots form a square, of which this rank holds a row and a column in turn: the offset and step of each.
+        self._held = (rank * size * step, step), (rank * step, size * step)
+        self.side = 0
         # The latest round, modulo 4. It starts at phase 1, because fresh memory is at phase 0.
         self.round = 1
         # After each round: the next, its row, and the low bits of a word by whether its rank may block.
@@ -64,8 +66,9 @@ class Rounds:
         self._may_withdraw = False
 
     def slots(self, dtype: np.dtype[Any], count: int) -> list[Array]:
-        """By `round`, the first `count` elements of the slots that this rank holds, with a row for each rank."""
-        return [held[:, : count * dtype.itemsize].view(dtype) for held in self._held] * 2
+        """By `side`, the first `count` elements of the slots that this rank holds, with a row for each rank."""
+        shape, memory = (self.size, count), self._memory
+        return [np.ndarray(shape, dtype, memory, at, (step, dtype.itemsize)) for at, step in self._held]
 
     def post(self, fingerprint: int, balance: int, may_block: bool) -> bool:
         if WEAKLY_ORDERED:
@@ -98,7 +101,13 @@ class Rounds:
         """A round that only hands the slots over. If this is False, wait for `Test`."""
         has_passed = self.post(0, 0, blocking)
         self._may_withdraw = False
+        self.side ^= 1
         return has_passed
+
+    def take_over(self) -> int:
+        """Swap the slots after a check that has passed, and return the new `side`. One that fails swaps none."""
+        self.side = side = self.side ^ 1
+        return side
 
     def tally(self) -> Generator[Request, None, tuple[int, bool]]:
         yield self
