@@ -105,7 +105,7 @@ bench: $(VENV)/.base
 	$(BENCH) -m refcomm bench $(BENCH_ARGS)
 
 bench-ways: $(VENV)/.test
-	$(BENCH) -m refcomm bench --ways --sizes 8,64K,1M,16M,64M --compare --no-gloo
+	$(BENCH) -m refcomm bench --ways --sizes 8,64K,1M,16M --compare --no-gloo
 
 bench-ucc: PY = $(UCC)/bin/python
 bench-ucc: $(UCC)/.test

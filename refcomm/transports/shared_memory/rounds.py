@@ -1,8 +1,8 @@
 """The one way in which a host's ranks exchange anything: each fills its slots, posts a word, and awaits all words.
 
-Each pair of ranks has two slots, and swaps them at every round that carries data. So a rank holds one slot for each peer: it reads what
-that peer has left there, and then writes its own values in the same place. Nobody else touches a slot that a rank
-holds. Writing to cache lines that it has just read is also three times as fast where cores share no cache.
+Each pair of ranks has two slots, and swaps them at every round that carries data. So a rank holds one slot for each
+peer: it reads what that peer has left there, and then writes its own values in the same place. Nobody else touches a
+slot that a rank holds. Writing to cache lines that it has just read is three times as fast where cores share no cache.
 """
 
 from __future__ import annotations
@@ -99,7 +99,8 @@ class Rounds:
 
     def swap(self, blocking: bool) -> bool:
         """A round that only hands the slots over. If this is False, wait for `Test`."""
-        has_passed = self.post(0, 0, blocking)
+        # Glances at many words would take the processor from ranks that share it.
+        has_passed = self.post(0, 0, blocking and self._is_pair)
         self._may_withdraw = False
         self.side ^= 1
         return has_passed
