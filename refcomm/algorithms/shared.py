@@ -48,9 +48,9 @@ def bind_shared(route: Route, task: Task, op: ReduceOp | None) -> Shared | None:
         return _exchange_unevenly(route, rounds, task, limit)
     if not longest:
         return None
+    if task.pattern in ("broadcast", "reduce", "gather", "scatter"):
+        limit = min(limit, _ROOTED_BYTES // storage.itemsize)
     if op is None:
-        if task.pattern in ("broadcast", "gather", "scatter"):
-            limit = min(limit, _ROOTED_BYTES // storage.itemsize)
         return _move_eagerly(rounds, task) if longest <= limit else None
     combine = route.combiner(task.dtype, op)
     if longest <= (min(limit, halves.TORCH_FROM - 1) if is_half(task.dtype) else limit):
@@ -59,7 +59,7 @@ def bind_shared(route: Route, task: Task, op: ReduceOp | None) -> Shared | None:
         return None
     if task.pattern == "reduce_scatter":
         return Shared(SHARED, None, apart(collectives.scattering(rounds, storage, task.counts, combine), HOST))
-    start = collectives.by_shares(rounds, storage, combine, task.root if task.pattern == "reduce" else None)
+    start = collectives.by_shares(rounds, storage, combine)
     length = collectives.capacity(rounds, storage)
     start = segmented(start if task.is_flat else packed(start), longest, (length, length), ahead=False)
     return Shared(SHARED, None, start if task.is_flat or longest <= length else apart(start, HOST))
@@ -131,8 +131,8 @@ def bind_two_levels(route: Route, task: Task, codec: Codec) -> Start | None:
     across = nothing if levels.leaders is None else levels.leaders.bind(Arguments("all_reduce", wire, codec.op))
     if local.size == 1:
         return across
-    reduce = collectives.by_shares(local, wire, combiner(NATIVE[wire], ReduceOp[codec.op], local.size), 0)
-    spread, length = collectives.by_shares(local, wire, None, 0), collectives.capacity(local, wire)
+    reduce = collectives.by_shares(local, wire, combiner(NATIVE[wire], ReduceOp[codec.op], local.size))
+    spread, length = collectives.by_shares(local, wire, None), collectives.capacity(local, wire)
 
     def run(send: Array, recv: Array, blocking: bool) -> Steps:
         parts = [recv[at : at + length] for at in range(0, recv.size, length)]

@@ -37,8 +37,7 @@ def shared_bytes():
 
 @pytest.mark.parametrize("name", REDUCING + MOVING)
 def test_sizes_on_either_side_of_each_limit(name, rank, size):
-    limits = [(32 << 10) // size, (128 << 10) // size] + [(1 << 20) // size, 1 << 20] * (name in REDUCING)
-    limits += [8 << 10] * (name in MOVING)
+    limits = [8 << 10, (32 << 10) // size, (128 << 10) // size] + [(1 << 20) // size, 1 << 20] * (name in REDUCING)
     for turn, length in enumerate(limit // 8 + change for limit in limits for change in (0, 1)):
         hold = strided if (rank + turn) % 3 == 0 else dense
         Call(name, "int64", (length,), seed=turn, hold=hold).start(async_op=(rank + turn) % 4 == 0).check()

@@ -110,20 +110,19 @@ def capacity(rounds: Rounds, dtype: np.dtype[Any]) -> int:
     return rounds.slot_bytes // dtype.itemsize * rounds.size
 
 
-def by_shares(rounds: Rounds, dtype: np.dtype[Any], combine: Combine | None, root: int | None) -> Start:
+def by_shares(rounds: Rounds, dtype: np.dtype[Any], combine: Combine | None) -> Start:
     """Each rank gets one share of all inputs, combines it, and hands the result out, which is thus the same for all.
 
-    It is an all_reduce, with a `root` a reduce, and without `combine` a broadcast from the root.
+    It is an all_reduce, or a reduce if only one rank has an output. Without `combine` it is a broadcast from rank 0.
     """
     size, rank = rounds.size, rounds.rank
     # With two ranks, leaving one's own share where it is saves a third of the copying.
     others: Any = 1 - rank if size == 2 else slice(None)
-    targets = others if root is None or combine is None else root
     slots_for: Callable[[int], list[Array]] = lru_cache(maxsize=8)(lambda count: rounds.slots(dtype, count))
 
     def reduce(held: Array, own: Array, out: Array) -> None:
         if combine is None:
-            out[...] = own if rank == root else held[root]
+            out[...] = held[0] if rank else own
         else:
             combine(held if size > 2 else (held[0], own) if rank else (own, held[1]), out)
 
@@ -143,7 +142,8 @@ def by_shares(rounds: Rounds, dtype: np.dtype[Any], combine: Combine | None, roo
         held, own = slots[rounds.side], grid[rank]
         result = HOST.empty(width, dtype) if recv is None else own
         reduce(held, own, result)
-        held[targets] = result
+        # Also for ranks that will not read it, since a slot that was only read is slow for its next writer.
+        held[others] = result
         if not rounds.swap(blocking):
             yield rounds
         if recv is not None:
