@@ -128,7 +128,17 @@ def bind_two_levels(route: Route, task: Task, codec: Codec) -> Start | None:
     if task.counts[0] * wire.itemsize < _TWO_LEVELS_FROM:
         return None
     local = levels.local
-    across = nothing if levels.leaders is None else levels.leaders.bind(Arguments("all_reduce", wire, codec.op))
+    meet: Start = nothing
+    combine: Start = nothing
+    if levels.leaders is not None:
+        meet = levels.leaders.bind(Arguments("barrier", wire))
+        combine = levels.leaders.bind(Arguments("all_reduce", wire, codec.op))
+
+    def across(send: Array, recv: Array, blocking: bool) -> Steps:
+        # A leader must not block in MPI, where it cannot raise, while another host is stalled.
+        yield from meet(None, None, False) if blocking else ()
+        yield from combine(send, recv, blocking)
+
     if local.size == 1:
         return across
     reduce = collectives.by_shares(local, wire, combiner(NATIVE[wire], ReduceOp[codec.op], local.size))

@@ -11,12 +11,10 @@ from refcomm.api.dispatch import Part, hand_out, is_tracing, record, tracers
 from refcomm.buffers.views import Wrapper, view
 from refcomm.core.collector import pause_collector, resume_collector
 from refcomm.core.group import Group
+from refcomm.core.point_to_point import INSIDE_BYTES
 from refcomm.core.work import Work
 from refcomm.ops import Op
 from refcomm.runtime.world import GroupLike, current, member, resolve_rank, whole_number
-
-# Every MPI buffers a message of this size, so its send returns without its receive.
-_BUFFERED_BYTES = 1024
 
 
 def send(
@@ -101,7 +99,7 @@ def message(
         return _traced(op, group, tensor, peer, group_peer, tag, async_op)
     # A finalizer may wait for a long send whose peer waits likewise, so its receive is under way before one can run.
     receives = op is ops.RECV
-    pauses = receives and not isinstance(tensor, Wrapper) and getattr(tensor, "nbytes", math.inf) > _BUFFERED_BYTES
+    pauses = receives and not isinstance(tensor, Wrapper) and getattr(tensor, "nbytes", math.inf) > INSIDE_BYTES
     try:
         if pauses:
             pause_collector()

@@ -1,4 +1,4 @@
-"""How refcomm itself combines ranks' values on the host, with the results that `codecs` gets from the libraries."""
+"""How refcomm itself combines ranks' values on the host: by NumPy's rules, and half precision in float32."""
 
 from __future__ import annotations
 

@@ -52,6 +52,7 @@ def narrow(dtype: DType, wide: Array, values: Array) -> None:
         values[is_nan] = 0x7FC0
     else:
         values[...] = wide
+        values[wide != wide] = np.nan
 
 
 def combine_pair(dtype: DType, op: str, first: Array, second: Array, out: Array) -> bool:
@@ -71,7 +72,10 @@ def combine_pair(dtype: DType, op: str, first: Array, second: Array, out: Array)
 
 
 def _is_for_torch(values: Array) -> bool:
-    return _torch is not None and values.size >= TORCH_FROM and type(values) is np.ndarray
+    if _torch is None or values.size < TORCH_FROM or type(values) is not np.ndarray:
+        return False
+    # These would capture or rewrite the operations, and cannot be switched off as modes can.
+    return not (_torch._C._are_functorch_transforms_active() or _torch.jit.is_tracing())
 
 
 def _writable(values: Array) -> Array:

@@ -15,7 +15,7 @@ from refcomm.analysis import agreement, wording
 from refcomm.analysis.finding import Finding
 from refcomm.buffers.blocks import HOST, Form, to_read
 from refcomm.buffers.device import on_device
-from refcomm.buffers.dtypes import NATIVE, UINT8
+from refcomm.buffers.dtypes import UINT8
 from refcomm.buffers.views import owners_in
 from refcomm.core.call import CALLER, Call
 from refcomm.core.context import Context
@@ -32,23 +32,22 @@ if TYPE_CHECKING:
 
 _OBJECTS = "object"
 _MAX_TAG = 2**20 - 1
-_OCTET = UINT8.storage
 
 # The group's mark, the digest of the dtype, element count, element size, sender's group rank, pairing number and data
 # tag (0 if the data is inside). The data, the dtype's name and the sender's line follow.
 _HEADER = struct.Struct("qqqqqqq")
-# Up to this size, copying the data costs less than a second message. Every receive has room for it, mostly untouched.
-_INSIDE_BYTES = 16 << 10
+# With its header, this stays below MPI's eager limit, so that a short send returns without its receive, as in MPI.
+INSIDE_BYTES = 3072
 _NAME_BYTES = 100
-_ROOM_BYTES = _HEADER.size + _INSIDE_BYTES + _NAME_BYTES + 256
+_ROOM_BYTES = _HEADER.size + INSIDE_BYTES + _NAME_BYTES + 255
 
 
 class MessagePlan:
     """For a send or a receive of arrays of one form, or with none of a pickle, whose size is not known yet."""
 
     __slots__ = (
-        *("about", "count", "digest", "gpu", "is_flat", "is_native", "is_small", "most_inside", "route", "sends"),
-        *("signature", "storage"),
+        *("about", "count", "digest", "gpu", "is_flat", "is_small", "most_inside", "route", "sends", "signature"),
+        "storage",
     )
 
     def __init__(self, planner: Planner, op: Op, form: Form | None) -> None:
@@ -60,9 +59,7 @@ class MessagePlan:
         self.storage, self.count = dtype.storage, math.prod(shape) if form else -1
         self.gpu, self.sends = self.route.gpu, op.pattern == "send"
         # The header goes at once, when a GPU may still be writing the data.
-        self.most_inside = -1 if self.gpu else _INSIDE_BYTES // self.storage.itemsize
-        # Some dtypes refuse the buffer protocol.
-        self.is_native = self.storage in NATIVE
+        self.most_inside = -1 if self.gpu else INSIDE_BYTES // self.storage.itemsize
         self.is_small = 0 <= self.count <= self.most_inside
         self.digest, self.about = agreement.digest(name), name.encode()[:_NAME_BYTES] + b"\0"
 
@@ -107,7 +104,7 @@ class PointToPoint:
             else:
                 other = ANY_SOURCE if peer is None else self._ranks[peer]
                 tracker.begin(call, counters, plan.signature, site, mode, RECV, other, tag, 0, batch)
-                room = np.empty(_ROOM_BYTES, _OCTET)
+                room = bytearray(_ROOM_BYTES)
                 header = self._control.Irecv(
                     (room, self._byte), self._team.ANY_SOURCE if peer is None else peer, self._first_tag + tag
                 )
@@ -115,7 +112,8 @@ class PointToPoint:
             if plan.gpu is not None:
                 steps = on_device(plan.gpu, steps, owners_in(owner))
             for request in steps:
-                if not request.Test() and (async_op or not self._progress.spin(request, True)):
+                # Among a few others it is left pending at once, so that they all advance together.
+                if not request.Test() and (async_op or self._progress.has_few() or not self._progress.spin(request)):
                     return call.attach(self._context, None, (data, owner)).pend(steps, request, async_op)
             tracker.end(call)
         except BaseException as raised:
@@ -123,23 +121,21 @@ class PointToPoint:
         return call
 
     def _send(self, call: Call, plan: MessagePlan, data: Any, peer: int, tag: int, pairing: int) -> Iterator[Request]:
-        inside: Any
         count, inside, data_tag = data.size, b"", 0
         if count <= plan.most_inside:
-            inside = data if plan.is_flat else to_read(data)
-            inside = inside if plan.is_native else inside.view(_OCTET)
+            inside = (data if plan.is_flat else to_read(data)).tobytes()
         elif count:
             # Data has a tag of its own, because receives with different tags may be served in any order.
             self._data_tag = data_tag = self._data_tag % self._team.max_tag + 1
         fields = _HEADER.pack(self._mark, plan.digest, count, plan.storage.itemsize, self._rank, pairing, data_tag)
         header = self._control.Isend(
-            (b"".join((fields, inside, plan.about, call.site.place, b"\0")), self._byte), peer, self._first_tag + tag
+            (b"".join((fields, inside, plan.about, call.site.place)), self._byte), peer, self._first_tag + tag
         )
         self._tracker.start(call)
         return _then(plan.bind(count, peer, data_tag), data, header) if data_tag else iter((header,))
 
     def _receive(
-        self, call: Call, plan: MessagePlan, data: Any, source: int, tag: int, header: Request, room: Any
+        self, call: Call, plan: MessagePlan, data: Any, source: int, tag: int, header: Request, room: bytearray
     ) -> Steps:
         # Made now, since the sender may be waiting for an answer once the header has come.
         inside = np.ndarray(plan.count, plan.storage, room, _HEADER.size) if plan.is_small else None
@@ -163,14 +159,14 @@ class PointToPoint:
                 inside = np.ndarray(count, plan.storage, room, _HEADER.size)
             data[...] = inside if plan.gpu is None else plan.gpu.from_host(inside)
 
-    def _refuse(self, call: Call, field: str, tag: int, room: Any) -> Steps:
+    def _refuse(self, call: Call, field: str, tag: int, room: bytearray) -> Steps:
         _, _, count, itemsize, peer, _, data_tag = _HEADER.unpack_from(room)
         # Take the data, so that its sender is not left waiting.
         length = max(1, CHUNK_BYTES // itemsize)
         scratch = np.empty(min(length, count) * itemsize, np.uint8)
         for _ in range(0, count * bool(data_tag), length):
             yield from self._team.mpi.bind_message(scratch.dtype, peer, data_tag)(None, scratch, False)
-        texts = room[_HEADER.size + (0 if data_tag else count * itemsize) :].tobytes().decode(errors="replace")
+        texts = room[_HEADER.size + (0 if data_tag else count * itemsize) :].decode(errors="replace")
         dtype, sent_at = texts.split("\0")[:2]
         spec, here, rank = call.signature.spec, call.site.place.decode(errors="replace"), self._tracker.rank
         expected = "objects" if spec.dtype == _OBJECTS else f"{spec.dtype}{wording.shapes_text(spec.outputs)}"

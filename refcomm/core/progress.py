@@ -15,7 +15,7 @@ from refcomm.errors import DistBackendError
 from refcomm.transports.base import Request
 from refcomm.watchdog.threads import start_thread
 
-_SPINS, _SLOW_SPINS, _BRIEFLY = range(1000), range(100), range(20)
+_SPINS, _OVERSUBSCRIBED_SPINS, _BRIEFLY = range(1000), range(100), range(20)
 # How long a waiter stays on the processor after the last sign of movement.
 _YIELD_FOR, _YIELD_WHILE_TRANSFERRING = 0.002, 0.1
 _LONGEST_NAP, _LONGEST_BACKGROUND_NAP = 0.004, 0.02
@@ -67,22 +67,27 @@ class Progress:
             self._is_asleep = False
             self._wake.put(None)
 
-    def spin(self, request: Request, is_message: bool = False) -> bool:
+    def spin(self, request: Request) -> bool:
         """Poll briefly, for the common case that the peers are about to arrive."""
-        test, yields = request.Test, self.oversubscribed
-        for _ in _SLOW_SPINS if yields or (is_message and self.active) else _SPINS:
-            if yields:
+        test = request.Test
+        if self.oversubscribed:
+            for _ in _OVERSUBSCRIBED_SPINS:
                 os.sched_yield()
+                if test():
+                    return True
+            return False
+        for _ in _SPINS:  # noqa: SIM110
             if test():
                 return True
-            if is_message:
-                self.advance_few()
         return False
+
+    def has_few(self) -> bool:
+        return 0 < len(self.active) <= _FEW
 
     def advance_few(self) -> bool:
         """In an exchange, a send ends only once the peer's receive has been advanced, and the peer waits likewise."""
         moved = False
-        for call in self.active.copy() if len(self.active) <= _FEW else ():
+        for call in self.active.copy() if self.has_few() else ():
             moved |= call.advance()
         return moved
 

@@ -122,6 +122,7 @@ class Runtime(Context):
     def destroy_group(self, group: Group) -> None:
         self._drain(group)
         self.tracker.close_group(group.counters)
+        group.team.release_memory()
         # A receive may still be served, and a broken group has requests that can never be finished.
         if not group.pending() and group.counters.failure is None and self.groups.pop(group, True) is None:
             group.team.close()

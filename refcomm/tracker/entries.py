@@ -30,7 +30,8 @@ class Signature:
             self.is_exempt: bool = lines.is_exempt(fields)
         else:
             self.text, self.balance = b"%b,%b" % (base.text[:-1], text[1:]), base.balance
-            self.fingerprint = hash((base.fingerprint, agreed)) % agreement.MODULUS
+            # A tuple's hash is nearly linear, so without the cube, sizes n - d and n + d could add up to twice n's.
+            self.fingerprint = hash((base.fingerprint, agreed)) ** 3 % (agreement.MODULUS - 1)
             self.is_exempt = base.is_exempt or "label" in fields
         if not _PAIRWISE.isdisjoint(fields):
             self.balance = agreement.balance(self.spec, group_rank)

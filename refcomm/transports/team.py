@@ -61,9 +61,15 @@ class Team:
                 if self.size >= RANKS_FOR_TWO_LEVEL_CHECK * len(distinct):
                     self.check = self.two_levels
 
+    def release_memory(self) -> None:
+        """Once no collective is pending. Messages do not need it."""
+        neighbours, self.neighbours = self.neighbours, None
+        if neighbours is not None:
+            neighbours.close()
+
     def close(self) -> None:
-        parts = [*self.transports.values(), self.mpi, self.two_levels, self.neighbours]
-        for part in filter(None, dict.fromkeys(parts)):
+        self.release_memory()
+        for part in filter(None, dict.fromkeys([*self.transports.values(), self.mpi, self.two_levels])):
             part.close()
         self.control.Free()
 

@@ -134,7 +134,7 @@ def test_the_entries_are_alike(fresh, rank, partner):
 
 @pytest.mark.parametrize(
     ("dtype", "shape"),
-    [("f2", ()), ("c8", (2, 3)), ("u1", (16384,)), ("u1", (16385,)), ("i8", (99_999,))],
+    [("f2", ()), ("c8", (2, 3)), ("u1", (3072,)), ("u1", (3073,)), ("i8", (99_999,))],
 )
 def test_messages(dtype, shape, fresh, rank, partner):
     for turn, delay in enumerate([0, 0, 0, 0, 0.02, -0.02] if partner is not None else []):
@@ -148,7 +148,7 @@ def test_messages(dtype, shape, fresh, rank, partner):
     assert len(fresh._group.plans) == (partner is not None)
 
 
-@pytest.mark.parametrize("length", [2, 2048, 5000])
+@pytest.mark.parametrize("length", [2, 384, 5000])
 def test_a_refused_message_changes_nothing(length, rank, partner):
     sent = [np.ones(length)] * 3 + [np.ones(length + 1), np.ones(length, np.int64), np.ones(length)]
     outcomes = []
@@ -183,6 +183,27 @@ def test_an_overflow_is_not_an_exception(size):
             data = np.array([3e38, np.inf * (-1) ** dist.get_rank()], np.float32)
             dist.all_reduce(data)
             assert size == 1 or (np.isinf(data[0]) and np.isnan(data[1]))
+
+
+@pytest.mark.parametrize("length", [3072, 4000])
+def test_a_short_send_returns_without_its_receive(length, partner):
+    if partner is not None:
+        dist.send(np.ones(length, np.uint8), partner)
+        dist.recv(received := np.zeros(length, np.uint8), partner)
+        assert received.all()
+
+
+def test_a_callback_may_block_while_a_receive_waits(rank, partner):
+    for _ in range(50 * (partner is not None)):
+        note, bulk = np.zeros(1), np.full(100_000, rank % 2)
+        if rank % 2:
+            for data in (note, bulk):
+                dist.send(data, partner, tag=data.size)
+            dist.send(note, partner, tag=2)
+        else:
+            done = dist.irecv(note, partner, tag=1).get_future().then(lambda _: dist.recv(np.zeros(1), partner, tag=2))
+            dist.recv(bulk, partner, tag=bulk.size)
+            assert done.wait() == partner and bulk.all()
 
 
 def test_a_fast_rank_does_not_overwrite_what_a_slow_one_still_reads(rank, size):

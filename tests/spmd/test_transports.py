@@ -102,6 +102,19 @@ def test_pytorchs_modes_do_not_see_the_arithmetic(size):
         assert not seen and (tensor == result).all()
 
 
+@pytest.mark.torch
+def test_pytorchs_transforms_do_not_rewrite_the_arithmetic(size):
+    import torch
+
+    def reducing(unrelated):
+        dist.all_reduce(tensor)
+        return unrelated
+
+    tensor = torch.ones(5000, dtype=torch.bfloat16)
+    torch.func.functionalize(reducing)(torch.ones(1))
+    assert (tensor == size).all()
+
+
 @on_one_host
 def test_reductions_and_small_moves_stay_in_shared_memory(size):
     small, large = np.ones(4), np.ones(200_000)
