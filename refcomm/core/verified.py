@@ -65,10 +65,13 @@ class Loans:
             self._uses[call] = use
         if call.steps is None or send is None or awaits_input or call.is_done:
             return
+        is_overwritten = in_place or meet(use.reads, use.writes)
+        if is_overwritten and call.has_started:
+            return
         # The first reading waits for the GPU's work so far, and the second for all that has been queued since.
         readings = itertools.chain([owners_in(owners)], _after_synchronizing(space))
         seal = Seal(use.call, lambda: [fetch(send, space, next(readings))])
-        if in_place or meet(use.reads, use.writes):
+        if is_overwritten:
             self.seals[call] = seal
         else:
             call.steps = itertools.chain(call.steps, self.checking(seal))

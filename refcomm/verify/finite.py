@@ -41,6 +41,9 @@ def scan(values: Array, dtype: str, reduce_op: str | None = None, ranks: int = 1
     """`values` are flat and dense, in any type that holds the bits. An infinity is a fair start for a MIN or a MAX."""
     if dtype not in FLOATS or not values.size:
         return Scan()
+    # One pass clears most arrays. For wider types, BLAS would start threads.
+    if dtype == "float32" and math.isfinite(np.vdot(floats := values.view(np.float32), floats)):
+        return Scan(reduce_op in _PRODUCTS)
     signed, unsigned, magnitude, infinity, one_power = _format(dtype)
     # The largest positive and the largest negative number.
     largest: Callable[[Array], int] = np.maximum.reduce
