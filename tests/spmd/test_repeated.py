@@ -197,11 +197,13 @@ def test_a_callback_may_block_while_a_receive_waits(rank, partner):
     for _ in range(50 * (partner is not None)):
         note, bulk = np.zeros(1), np.full(100_000, rank % 2)
         if rank % 2:
+            dist.recv(note, partner)
             for data in (note, bulk):
                 dist.send(data, partner, tag=data.size)
             dist.send(note, partner, tag=2)
         else:
             done = dist.irecv(note, partner, tag=1).get_future().then(lambda _: dist.recv(np.zeros(1), partner, tag=2))
+            dist.send(np.zeros(1), partner)
             dist.recv(bulk, partner, tag=bulk.size)
             assert done.wait() == partner and bulk.all()
 
