@@ -169,10 +169,11 @@ def _for_a_snapshot(record: Record, collectives: Iterable[Sequence[Any]]) -> Rec
     """Keep of the ring only what the rank itself would have sent."""
     wanted = [(record.groups[name].pg_id, seq) for name, seq in collectives if name in record.groups]
     assert record.decode is not None
-    calls = [*(record.decode(record.entries[row]) for row in telling_rows(record.entries, wanted)), *record.calls]
+    entries = record.entries
+    calls = [*(record.decode(entries[row]) for row in telling_rows(entries, wanted)), *record.calls]
     record.calls = sorted({call.id: call for call in calls}.values(), key=lambda call: call.id)
     record.lines = {name: [pack(*page) for page in pages_in(record, name)] for name in {call.group for call in calls}}
-    record.entries, record.decode = record.entries[:0].copy(), None
+    record.entries, record.decode = entries[:0], None
     # A file does not say which threads are alive now, so it never proves a cycle.
     record.state["threads"] = math.inf
     record.state.pop("verdicts", None)
