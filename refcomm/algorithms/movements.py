@@ -126,8 +126,8 @@ def by_pairs(route: Route, storage: np.dtype[Any], sends: Sequence[Share], recvs
             [(peer, (at + first, at + min(count, first + length))) for peer, at, count in side if count > first]
             for side in (sends, recvs)
         ]
-        peers = ([peer for peer, _ in side if peer != rank] for side in sides)
-        exchange = route.messages(route.team.mpi.bind_exchange(storage, next(peers), next(peers), _COLLECTIVE_TAG))
+        receivers, senders = ([peer for peer, _ in side if peer != rank] for side in sides)
+        exchange = route.messages(route.team.mpi.bind_exchange(storage, receivers, senders, _COLLECTIVE_TAG))
         outgoing, incoming = ([span for peer, span in side if peer != rank] for side in sides)
         own = list(zip(*([slice(*span) for peer, span in side if peer == rank] for side in sides), strict=True))
         rounds.append((exchange, outgoing, incoming, own))

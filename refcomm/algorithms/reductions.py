@@ -25,15 +25,21 @@ def bind_reduction(route: Route, task: Task, codec: Codec, sizes: tuple[int, int
     """`inner` reduces a segment in the place of the route's transport."""
     lengths = sizes[0] // codec.wire.itemsize, sizes[1] // codec.wire.itemsize
     start = converted(inner or route.bind(Arguments(task.pattern, codec.wire, codec.op, task.root)), codec, route.space)
-    count, is_whole = max(task.counts), sum(task.counts) <= min(lengths)
     if task.pattern != "reduce_scatter":
-        start = segmented(start if task.is_flat else packed(start), count, lengths, ahead=route.gpu is not None)
-        return start if task.is_flat or is_whole else apart(start, route.space)
+        return in_segments(start, route, task, lengths)
+    count, is_whole = max(task.counts), sum(task.counts) <= min(lengths)
     if not count:
         return nothing
     if is_whole and min(task.counts) == count:
         return apart(start, route.space) if task.is_flat else packed(start)
     return apart(_scattering(start, route, task, lengths), route.space)
+
+
+def in_segments(start: Start, route: Route, task: Task, lengths: tuple[int, int]) -> Start:
+    """For a reduction in place, of any layout, whose `start` takes one flat segment."""
+    (count,) = task.counts
+    start = segmented(start if task.is_flat else packed(start), count, lengths, ahead=route.gpu is not None)
+    return start if task.is_flat or count <= min(lengths) else apart(start, route.space)
 
 
 def _scattering(start: Start, route: Route, task: Task, lengths: tuple[int, int]) -> Start:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from refcomm.algorithms.movements import by_pairs, shares_by_pattern, shares_of
+from refcomm.algorithms.reductions import in_segments
 from refcomm.algorithms.routing import Route
 from refcomm.algorithms.task import Task
-from refcomm.algorithms.wrappers import apart, nothing, packed, segmented
+from refcomm.algorithms.wrappers import apart, nothing, packed
 from refcomm.buffers import halves
 from refcomm.buffers.blocks import HOST
 from refcomm.buffers.codecs import Codec
-from refcomm.buffers.combiners import Combine, combiner, is_half
+from refcomm.buffers.combiners import Combine, combiner
 from refcomm.buffers.dtypes import NATIVE, Array
 from refcomm.ops import ReduceOp
 from refcomm.transports.base import Arguments, Fill, Start, Steps
@@ -53,7 +54,7 @@ def bind_shared(route: Route, task: Task, op: ReduceOp | None) -> Shared | None:
     if op is None:
         return _move_eagerly(rounds, task) if longest <= limit else None
     combine = route.combiner(task.dtype, op)
-    if longest <= (min(limit, halves.TORCH_FROM - 1) if is_half(task.dtype) else limit):
+    if longest <= (min(limit, halves.TORCH_FROM - 1) if halves.is_half(task.dtype) else limit):
         return _reduce_eagerly(rounds, task, combine)
     if not rounds.is_ample:
         return None
@@ -61,8 +62,7 @@ def bind_shared(route: Route, task: Task, op: ReduceOp | None) -> Shared | None:
         return Shared(SHARED, None, apart(collectives.scattering(rounds, storage, task.counts, combine), HOST))
     start = collectives.by_shares(rounds, storage, combine)
     length = collectives.capacity(rounds, storage)
-    start = segmented(start if task.is_flat else packed(start), longest, (length, length), ahead=False)
-    return Shared(SHARED, None, start if task.is_flat or longest <= length else apart(start, HOST))
+    return Shared(SHARED, None, in_segments(start, route, task, (length, length)))
 
 
 def _reduce_eagerly(rounds: Rounds, task: Task, combine: Combine) -> Shared:

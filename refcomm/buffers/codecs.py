@@ -91,7 +91,7 @@ def codec_for(dtype: DType, op: ReduceOp, group_size: int) -> Codec:
         return _ordered_floats(dtype, op) if kind == "f" else _ordered_unsigned(storage, op)
     name = "SUM" if op is ReduceOp.AVG else op.name
     divisor = group_size if op is ReduceOp.AVG else 1
-    if kind == "f" and storage.itemsize == 2:
+    if halves.is_half(dtype):
         return Codec(np.dtype(np.float32), name, partial(halves.widen, dtype), partial(halves.narrow, dtype), divisor)
     if storage.itemsize < 4 and name in ("SUM", "PRODUCT"):
         return Codec(np.dtype(np.int32), name, _cast, _cast)

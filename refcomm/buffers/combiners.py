@@ -24,13 +24,9 @@ _UFUNCS: dict[str, Any] = {
 _FLOAT32 = np.dtype(np.float32)
 
 
-def is_half(dtype: DType) -> bool:
-    return dtype.kind == "f" and dtype.storage.itemsize == 2
-
-
 def combiner(dtype: DType, op: ReduceOp, size: int) -> Combine:
     """For one group of `size` ranks, whose calls come one at a time."""
-    if is_half(dtype):
+    if halves.is_half(dtype):
         return _of_halves(dtype, op, _plain(_FLOAT32, op, size))
     return _plain(dtype.storage, op, size)
 

@@ -24,6 +24,10 @@ def use_torch(module: Any) -> None:
     _torch = module
 
 
+def is_half(dtype: DType) -> bool:
+    return dtype.kind == "f" and dtype.storage.itemsize == 2
+
+
 def widen(dtype: DType, values: Array, wide: Array) -> None:
     if _is_for_torch(values):
         with _unobserved():

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from refcomm.buffers import device, dtypes, foreign, halves
-from refcomm.buffers.blocks import HOST, Blocks, Form, View
+from refcomm.buffers.blocks import HOST, Blocks, Form, View, arrays_of
 from refcomm.buffers.dtypes import NATIVE, Array, DType
 
 _ndarray = np.ndarray
@@ -64,7 +64,7 @@ def view_list(values: Any, name: str, writable: bool) -> tuple[tuple[Form, ...],
     for value, item_name in zip(values, _item_names(name, len(values)), strict=True):
         form, elements, owner = view(value, item_name, writable)
         forms.append(form)
-        arrays += elements.arrays if isinstance(elements, Blocks) else (elements,)
+        arrays += arrays_of(elements)
         flat.append(form[3])
         owners.append(owner)
     if len(forms) < 2:

@@ -86,10 +86,7 @@ class Progress:
 
     def advance_few(self) -> bool:
         """In an exchange, a send ends only once the peer's receive has been advanced, and the peer waits likewise."""
-        moved = False
-        for call in self.active.copy() if self.has_few() else ():
-            moved |= call.advance()
-        return moved
+        return self.has_few() and self._advance_all()
 
     def glance(self, call: Pending, is_message: bool) -> bool:
         """Whether the call ends within a few turns, as most do."""
@@ -144,6 +141,9 @@ class Progress:
 
     def sweep(self) -> bool:
         self._poke()
+        return self._advance_all()
+
+    def _advance_all(self) -> bool:
         moved = False
         for call in self.active.copy():
             moved |= call.advance()

@@ -16,7 +16,8 @@ from refcomm.analysis import wording
 from refcomm.analysis.agreement import outvoted
 from refcomm.analysis.finding import Finding
 from refcomm.buffers.device import fetch
-from refcomm.buffers.dtypes import Array
+from refcomm.buffers.dtypes import BFLOAT16, Array
+from refcomm.buffers.halves import widen
 from refcomm.buffers.views import owners_in, view
 from refcomm.ranks import name_ranks
 from refcomm.records.frames import file_and_line, place
@@ -158,8 +159,10 @@ def _key_text(key: Any) -> str:
 
 
 def _element_text(entry: Entry, values: Array, index: int) -> str:
-    element = values[index : index + 1]
-    shown = ((element.astype(np.uint32) << 16).view(np.float32) if entry.about.startswith("bfloat16") else element)[0]
+    element = number = values[index : index + 1]
+    if entry.about.startswith("bfloat16"):
+        widen(BFLOAT16, element, number := np.empty(1, np.float32))
+    shown = number[0]
     bits = f" ({_bytes(element).hex()})" * bool(shown != shown)
     at = ", ".join(map(str, np.unravel_index(index, entry.shape)))
     return f"{entry.path or 'the value'}{f'[{at}]' * bool(at)} is {wording.clip(str(shown), 80)}{bits}"

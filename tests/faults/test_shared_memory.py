@@ -16,10 +16,10 @@ ON_MPI = {"REFCOMM_BACKEND": "mpi"}
 def in_own_namespace(setup=":"):
     """The job's System V segments are its own, and what is left of them afterwards is written to `left`."""
     script = f'{setup}; "$@"; status=$?; sleep 2; tail -n +2 /proc/sysvipc/shm > left; exit $status'
-    wrapper = ["unshare", *["--map-root-user"] * bool(os.geteuid()), "--ipc", "sh", "-ec", f"set +e; {script}", "sh"]
-    if subprocess.run([*wrapper[: wrapper.index("sh")], "sh", "-c", setup]).returncode:
+    shell = ["unshare", *["--map-root-user"] * bool(os.geteuid()), "--ipc", "sh", "-c"]
+    if subprocess.run([*shell, setup]).returncode:
         pytest.skip("needs IPC namespaces")
-    return wrapper
+    return [*shell, script, "sh"]
 
 
 @pytest.mark.parametrize(("ranks", "processors"), [(2, "plenty"), (3, "")])
