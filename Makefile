@@ -15,10 +15,15 @@ UCC := $(CURDIR)/.venv-ucc
 LIBRARIES_MPI := $(patsubst auto,mpich,$(MPI))
 LIBRARIES := $(CURDIR)/.venv-libraries-$(LIBRARIES_MPI)
 FENICS := $(CURDIR)/.venv-fenics-$(LIBRARIES_MPI)
+# Other MPIs, Pythons and NumPys, each in an environment of its own.
+MATRIX := openmpi-4.1 oldest newest ucc-1.5
+MATRIX_FAULTS = $(patsubst %,tests/faults/test_%.py,deadlocks disagreement exits finalizers monitored_barrier) \
+	tests/intercept tests/doctor/test_jobs.py
+MATRIX_ENV := $(CURDIR)/.venv-matrix-
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 
 .PHONY: demo test test-extended test-ucc test-gpu test-torch test-torch-watched test-frameworks test-outside test-slurm test-hosts
-.PHONY: test-libraries test-fenics test-libraries-outside bench-libraries
+.PHONY: gpu-wheels test-matrix test-libraries test-fenics test-libraries-outside bench-libraries
 .PHONY: lint coverage bench-ways bench bench-ucc bench-costs bench-steps bench-verify bench-torch campaign clean
 
 demo: $(VENV)/.base
@@ -35,16 +40,31 @@ test-ucc: $(UCC)/.test
 	$(UCC)/bin/python -m pytest -q -rs --no-skips tests/test_spmd.py $(PYTEST_ARGS)
 	$(UCC)/bin/python -m pytest -q -rs --no-skips tests/ucc tests/faults $(SIDE_BY_SIDE) $(PYTEST_ARGS)
 
-# Uses the CuPy, PyTorch, mpi4py and pytest that python3 has. WHEELS names a folder of wheels, for use offline.
+test-matrix: $(MATRIX:%=test-matrix-%)
+
+test-matrix-ucc-1.5: export REFCOMM_BACKEND = ucc
+test-matrix-ucc-1.5: MATRIX_FAULTS += tests/ucc
+test-matrix-%: $(MATRIX_ENV)%/.test
+	$(<D)/bin/python -m pytest -q -rs --no-skips tests/on_matrix.py $(PYTEST_ARGS)
+	$(<D)/bin/python -m pytest -q -rs --no-skips $(MATRIX_FAULTS) $(SIDE_BY_SIDE) $(PYTEST_ARGS)
+
+# Uses the CuPy, PyTorch, mpi4py and pytest that python3 has. It needs no network once WHEELS holds the rest.
+WHEELS ?= build/wheels
 test-gpu: PY = $(CURDIR)/.venv-gpu/bin/python
-test-gpu:
-	python3 -m venv --without-pip .venv-gpu
+test-gpu: NEEDED = pytest-mpi $(shell python3 -c 'import mpi4py; mpi4py.rc.initialize = False; import mpi4py.MPI' \
+	2>/dev/null && command -v mpiexec >/dev/null || echo openmpi)
+test-gpu: | $(WHEELS)
+	python3 -m venv --clear --without-pip .venv-gpu
 	python3 -c 'import sys; print(*filter(None, sys.path), sep="\n")' \
 		> "$$($(PY) -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/outer.pth"
-	$(PY) -m pip install --quiet --no-deps $(if $(WHEELS),--no-index $(wildcard $(WHEELS)/*.whl),pytest-mpi \
-		$(if $(shell command -v mpiexec),,openmpi))
-	$(PY) -m pytest -q tests/gpu/on_hardware.py $(PYTEST_ARGS)
-	PYTHONPATH=$(CURDIR) $(MPIEXEC) -n 2 $(PY) scripts/benchmark_gpu.py
+	$(PY) -m pip install --quiet --no-deps --ignore-installed --no-index --find-links $(WHEELS) $(NEEDED)
+	$(PY) -m tests.gpu.report $(GPU_ARGS)
+
+gpu-wheels: | $(WHEELS)
+
+$(WHEELS):
+	python3 -m pip download --quiet --no-deps --retries 0 --dest $@ openmpi pytest-mpi || { rm -rf $@; \
+		echo "Run 'make gpu-wheels' where there is a network, and copy $@ here."; exit 1; }
 
 test-torch: $(VENV)/.test
 	$(MPIEXEC) -n 4 $(PY) scripts/distributed_test.py
@@ -144,15 +164,21 @@ $(VENV)/.test: setup.cfg
 	scripts/make_venv $(VENV) $(MPI) test,lint
 	touch $@ $(VENV)/.base
 
-$(UCC)/.test: FROM_CONDA = python=3.11 openmpi ucc=1.8
+$(UCC)/.test: FROM_CONDA = python=3.11 openmpi ucc=1.8 mpi4py numpy
 $(UCC)/.test: FROM_PIP = --editable ".[test]"
-$(LIBRARIES)/.test: FROM_CONDA = python=3.11 $(LIBRARIES_MPI) petsc4py 'h5py=*=mpi_$(LIBRARIES_MPI)*'
+$(LIBRARIES)/.test: FROM_CONDA = python=3.11 $(LIBRARIES_MPI) petsc4py 'h5py=*=mpi_$(LIBRARIES_MPI)*' mpi4py numpy
 $(LIBRARIES)/.test: FROM_PIP = --editable . pytest pytest-mpi pytest-xdist
-$(FENICS)/.test: FROM_CONDA = python=3.12 $(LIBRARIES_MPI) fenics-dolfinx numba
+$(FENICS)/.test: FROM_CONDA = python=3.12 $(LIBRARIES_MPI) fenics-dolfinx numba mpi4py numpy
 $(FENICS)/.test: FROM_PIP = --editable . pytest pytest-mpi numba-mpi
-$(UCC)/.test $(LIBRARIES)/.test $(FENICS)/.test: setup.cfg
+$(MATRIX_ENV)%/.test: FROM_PIP = --editable . ml_dtypes pytest pytest-mpi pytest-xdist
+$(MATRIX_ENV)openmpi-4.1/.test: FROM_CONDA = python=3.12 openmpi=4.1 mpi4py numpy
+$(MATRIX_ENV)oldest/.test: FROM_CONDA = python=3.10 mpich=3.4 mpi4py=4.0 numpy=1.24
+$(MATRIX_ENV)newest/.test: FROM_CONDA = python=3.15
+$(MATRIX_ENV)newest/.test: FROM_PIP += impi-rt
+$(MATRIX_ENV)ucc-1.5/.test: FROM_CONDA = python=3.13 openmpi ucc=1.5.0 mpi4py numpy
+$(UCC)/.test $(LIBRARIES)/.test $(FENICS)/.test $(MATRIX:%=$(MATRIX_ENV)%/.test): setup.cfg
 	@test -n "$(CONDA)" || { echo "This needs conda-forge: put micromamba, mamba or conda on the PATH"; exit 1; }
 	rm -rf $(@D)
-	$(CONDA) create --yes --quiet --prefix $(@D) --override-channels --channel conda-forge $(FROM_CONDA) pip mpi4py numpy
+	$(CONDA) create --yes --quiet --prefix $(@D) --override-channels --channel conda-forge $(FROM_CONDA) pip
 	$(@D)/bin/python -m pip install --quiet $(FROM_PIP)
 	touch $@

@@ -24,7 +24,9 @@ def environment(**settings):
     env |= {
         "PYTHONPATH": str(ROOT),
         "OMPI_MCA_pml": "ob1",
-        "OMPI_MCA_btl": "self,sm",
+        # Open MPI 4 knows its shared memory only by this name, and 5 by this one too.
+        "OMPI_MCA_btl": "self,vader",
+        "OMPI_MCA_oob_tcp_if_include": "lo",
         "OMPI_MCA_osc": "^ucx",
         "UCX_TLS": "sm,self",
         "UCX_NET_DEVICES": "lo",
@@ -49,7 +51,7 @@ class Job:
         # Killed jobs leak their session and shared-memory files, so give them a folder that is removed.
         self.scratch = tempfile.mkdtemp(prefix="refcomm-test-", dir="/dev/shm")
         env = environment(PYTHON=sys.executable, TMPDIR=self.scratch, **settings)
-        env["OMPI_MCA_btl_sm_backing_directory"] = self.scratch
+        env["OMPI_MCA_btl_vader_backing_directory"] = self.scratch
         command = [*wrapper, *(launcher(ranks) if ranks else []), sys.executable, *map(str, arguments)]
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
@@ -111,6 +113,13 @@ def run(ranks, arguments, folder, limit=LIMIT, **settings):
     """Run a job to its end. With 0 ranks, there is no launcher."""
     with Job(ranks, arguments, folder, **settings) as job:
         return job.wait(limit)
+
+
+def compile_c(folder, source, *options):
+    (folder / "probe.c").write_text(source)
+    command = [os.environ.get("CC", "cc"), f"-I{sys.prefix}/include", *options, "-o", "probe", "probe.c"]
+    subprocess.run(command, cwd=folder, check=True)
+    return folder / "probe"
 
 
 def marked_line(program, mark):

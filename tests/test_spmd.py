@@ -6,10 +6,11 @@ import pytest
 
 from tests import jobs
 
+SPMD = jobs.ROOT / "tests" / "spmd"
 # What is slow runs in one launch or two.
 SMALL = "not huge and not large and not torch and not lazy"
 GPU = "gpu or arrays and not large"
-VERIFIED_ON_A_GPU = {"REFCOMM_VERIFY": "all", "TEST_ARRAYS": "simulated"}
+VERIFIED_ON_A_GPU = {"REFCOMM_VERIFY": "all", "TEST_ARRAYS": "simulated-cupy"}
 ON_THE_LIBRARY, SEGMENTED = {"REFCOMM_SHARED_MEMORY": 0}, {"REFCOMM_SEGMENT_SIZE": "1M"}
 SLOW = pytest.mark.extended
 BY_DEVICE = f"cpu:mpi,cuda:{jobs.BACKEND}"
@@ -45,14 +46,21 @@ def test_suite(ranks, selection, settings, tmp_path, pytestconfig):
 
 
 def run_suite(ranks, selection, folder, config, **settings):
+    arguments = suite_arguments(selection, [SPMD], config.getoption("--no-skips"))
+    assert_all_ranks_passed(jobs.run(ranks, arguments, folder, limit=600, **settings), ranks, least=20)
+
+
+def suite_arguments(selection, tests, no_skips):
     options = ["--with-mpi", "-q", "-x", "--tb=short", "--color=no", "-p", "no:xdist", "-m", selection]
-    options += ["-rs", "--no-skips"] * config.getoption("--no-skips")
-    arguments = ["-m", "pytest", *options, jobs.ROOT / "tests" / "spmd"]
-    job = jobs.run(ranks, arguments, folder, limit=600, **settings)
+    return ["-m", "pytest", *options, *["-rs", "--no-skips"] * no_skips, *tests]
+
+
+def assert_all_ranks_passed(job, ranks, least):
+    """Gives the number of tests. Every rank must have run some: a launch that is wrong makes them skip."""
     assert job.status == 0, job.output
-    # Every rank must have run tests: a launch that is wrong makes them skip.
-    counts = re.findall(rf"rank \d+ of {ranks}: (\d+) passed", job.output)
-    assert len(counts) == ranks and min(map(int, counts)) >= 20, job.output
+    counts = [*map(int, re.findall(rf"rank \d+ of {ranks}: (\d+) passed", job.output))]
+    assert len(counts) == ranks and min(counts) >= least, job.output
+    return min(counts)
 
 
 def test_a_skip_on_one_rank_fails_the_run_under_no_skips(tmp_path):

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from refcomm.api.gpus import warn_if_gpu_was_guessed
 from refcomm.config import Timeout, backends_by_device, read_settings, seconds
 from refcomm.core.group import Group
 from refcomm.records.flight_recorder import to_dump
@@ -58,6 +59,7 @@ def init_process_group(
     if _ranks is not None:
         raise ValueError(f"_ranks: expected None, got {_ranks!r}; to choose or reorder ranks, pass comm")
     current.start(settings, comm, rank, world_size)
+    warn_if_gpu_was_guessed()
 
 
 def destroy_process_group(group: GroupLike = None) -> None:

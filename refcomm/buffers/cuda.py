@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import threading
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -14,6 +13,9 @@ import numpy as np
 from refcomm.buffers.dtypes import Array
 from refcomm.errors import DistBackendError
 
+_INSTALL = "`pip install 'cupy-cuda13x[ctk]'`, or cupy-cuda12x for CUDA 12"
+_gpus: dict[int, Gpu] = {}
+
 
 @cache
 def _cupy() -> Any:
@@ -21,8 +23,7 @@ def _cupy() -> Any:
         cupy = importlib.import_module("cupy")
     except ImportError as error:
         raise DistBackendError(
-            f"arrays on a GPU need CuPy, which cannot be imported ({error}); "
-            "install the build for your CUDA, as in `pip install cupy-cuda13x`"
+            f"arrays on a GPU need CuPy, which cannot be imported ({error}); install it with {_INSTALL}"
         ) from error
     try:
         if not cupy.cuda.runtime.getDeviceCount():
@@ -39,32 +40,41 @@ def device_count() -> int:
     return int(_cupy().cuda.runtime.getDeviceCount())
 
 
-def device_of(pointer: int) -> int:
+def gpu(index: int) -> Gpu:
+    return _gpus.get(index) or _gpus.setdefault(index, Gpu(index))
+
+
+def gpu_of(pointer: int) -> Gpu:
     """An empty array has no pointer, and counts as on the current device."""
-    runtime = _cupy().cuda.runtime
-    return int(runtime.pointerGetAttributes(pointer).device if pointer else runtime.getDevice())
+    cuda = _cupy().cuda
+    # On a thread without a context, the question would make one on device 0.
+    lender = None if cuda.driver.ctxGetCurrent() else next(iter(_gpus.copy().values()), None)
+    with lender.selected() if lender else contextlib.nullcontext():
+        return gpu(cuda.runtime.pointerGetAttributes(pointer).device if pointer else cuda.runtime.getDevice())
 
 
 def make_current(index: int) -> None:
-    device = _cupy().cuda.Device(index)
-    device.use()
-    # The first call that needs the device's context makes it.
-    device.synchronize()
+    gpu(index)
+    _cupy().cuda.runtime.setDevice(index)
 
 
 class Fence:
     """A point in a stream's work. It is a request, so a call can wait for it without blocking."""
 
-    def __init__(self, stream: int) -> None:
-        cuda = _cupy().cuda
-        self._event = cuda.Event(disable_timing=True)
-        cuda.runtime.eventRecord(self._event.ptr, stream)
+    def __init__(self, gpu: Gpu, event: Any, spare_events: list[Any]) -> None:
+        self._gpu, self._event, self._spare_events = gpu, event, spare_events
 
     def Test(self) -> bool:
-        return bool(self._event.done)
+        with self._gpu.selected():
+            return bool(self._event.done)
 
     def wait(self) -> None:
-        self._event.synchronize()
+        with self._gpu.selected():
+            self._event.synchronize()
+
+    def __del__(self) -> None:
+        # Destroying an event needs a context too, and this can run on any thread.
+        self._spare_events.append(self._event)
 
 
 class Pinned:
@@ -82,31 +92,76 @@ class Gpu:
         self._cupy = cupy = _cupy()
         self.name = f"cuda:{index}"
         self._index = index
-        with cupy.cuda.Device(index):
+        self._spare_events: list[Any] = []
+        before = cupy.cuda.driver.ctxGetCurrent()
+        try:
+            cupy.cuda.runtime.setDevice(index)
             self._stream = cupy.cuda.Stream(non_blocking=True)
             # DLPack producers make this one wait for them, which must not hold up other calls' copies.
             self._handshake = cupy.cuda.Stream(non_blocking=True)
+            self._context = cupy.cuda.driver.ctxGetCurrent()
+        finally:
+            cupy.cuda.driver.ctxSetCurrent(before)
+        self._require_compiler()
+
+    def _require_compiler(self) -> None:
+        """CuPy compiles a kernel when it is first needed, which may be after half of a collective has been sent."""
+        with self.current():
+            trial = self.empty(1, np.dtype(np.int32))
+            try:
+                trial ^= trial
+            except Exception as error:
+                raise DistBackendError(
+                    f"arrays on a GPU need CuPy to compile kernels, and it cannot ({error}); "
+                    f"install it with its compiler: {_INSTALL}"
+                ) from error
 
     @property
     def handshake_stream(self) -> int:
         return int(self._handshake.ptr)
 
     @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
-        """Array operations inside go to this device and refcomm's stream, on whichever thread."""
-        # A new thread starts on device 0, and going back there would make a context on a GPU that is not this rank's.
-        if threading.current_thread().name.startswith("refcomm-"):
-            self._cupy.cuda.Device(self._index).use()
-        with self._cupy.cuda.Device(self._index), self._stream:
+    def selected(self) -> Iterator[None]:
+        """CUDA's calls inside go to this device, on whichever thread.
+
+        `with Device()` would go back by setting the device. For a thread that had none, that makes a context on GPU 0.
+        """
+        driver = self._cupy.cuda.driver
+        before = driver.ctxGetCurrent()
+        try:
+            driver.ctxSetCurrent(self._context)
             yield
+        finally:
+            driver.ctxSetCurrent(before)
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Array operations inside go to this device and refcomm's stream.
+
+        `with stream` would go back to the stream of the enclosing `with`, and forget one that was set with `use()`.
+        """
+        with self.selected():
+            before = self._cupy.cuda.get_current_stream()
+            try:
+                self._stream.use()
+                yield
+            finally:
+                before.use()
 
     def fence(self, stream: int | None = None) -> Fence:
         """After what has been queued so far on `stream`, or on refcomm's own."""
-        with self._cupy.cuda.Device(self._index):
-            return Fence(self._stream.ptr if stream is None else stream)
+        cuda = self._cupy.cuda
+        with self.selected():
+            try:
+                event = self._spare_events.pop()
+            except IndexError:
+                event = cuda.Event(disable_timing=True)
+            cuda.runtime.eventRecord(event.ptr, self._stream.ptr if stream is None else stream)
+        return Fence(self, event, self._spare_events)
 
     def synchronize(self) -> None:
-        self._cupy.cuda.Device(self._index).synchronize()
+        with self.selected():
+            self._cupy.cuda.runtime.deviceSynchronize()
 
     def view(
         self,
@@ -120,7 +175,7 @@ class Gpu:
     ) -> Array:
         """A CuPy array on another's memory, which takes up `span` bytes from `low`."""
         cuda = self._cupy.cuda
-        with cuda.Device(self._index):
+        with self.selected():
             memory = cuda.MemoryPointer(cuda.UnownedMemory(low, span, owner, self._index), pointer - low)
             array: Array = self._cupy.ndarray(shape, dtype, memory, strides)
         return array
@@ -156,10 +211,5 @@ class Gpu:
 
     def _copy(self, target: int, source: int, size: int, kind: int) -> None:
         if size:
-            with self._cupy.cuda.Device(self._index):
+            with self.selected():
                 self._cupy.cuda.runtime.memcpyAsync(target, source, size, kind, self._stream.ptr)
-
-
-@cache
-def gpu(index: int) -> Gpu:
-    return Gpu(index)

@@ -36,13 +36,22 @@ def of_torch(tensor: Any, memory: Memory) -> View:
     return _wrap(gpu, memory, gpu.fence(stream))
 
 
-def of_dlpack(exporter: Any, index: int, name: str) -> View:
-    gpu = cuda.gpu(index)
-    memory = foreign.of_dlpack(exporter, name, stream=gpu.handshake_stream)
+def of_exporter(exporter: Any, name: str) -> View | None:
+    """For an array that offers DLPack or __cuda_array_interface__. None if it is not on a GPU."""
+    if (index := foreign.dlpack_gpu(exporter)) is None:
+        interface = getattr(exporter, "__cuda_array_interface__", None)
+        return None if interface is None else _of_interface(exporter, interface, name)
+    # Either protocol speaks of the current stream of the current device, which must be the array's.
+    with (gpu := cuda.gpu(index)).selected():
+        interface = getattr(exporter, "__cuda_array_interface__", None)
+        # An interface before version 3 does not name its stream, and DLPack does.
+        if interface is not None and interface["version"] >= 3:
+            return _of_interface(exporter, interface, name)
+        memory = foreign.of_dlpack(exporter, name, stream=gpu.handshake_stream)
     return _wrap(gpu, memory, gpu.fence(gpu.handshake_stream))
 
 
-def of_interface(exporter: Any, interface: dict[str, Any], name: str) -> View:
+def _of_interface(exporter: Any, interface: dict[str, Any], name: str) -> View:
     if interface.get("mask") is not None:
         raise TypeError(f"{name}: expected a plain array, got a masked one, whose mask would be lost")
     if interface.get("stream") == 0:
@@ -55,7 +64,7 @@ def of_interface(exporter: Any, interface: dict[str, Any], name: str) -> View:
     if declared.hasobject or (swapped and declared.kind not in "iufcmM"):
         raise TypeError(f"{name}: expected a dtype that a GPU array can hold, got {declared}")
     (pointer, read_only), strides = interface["data"], interface.get("strides")
-    gpu = cuda.gpu(cuda.device_of(pointer or 0))
+    gpu = cuda.gpu_of(pointer or 0)
     memory = Memory(
         pointer or 0, tuple(interface["shape"]), strides and tuple(strides), dtype, gpu.name, read_only, exporter
     )

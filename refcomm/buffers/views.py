@@ -121,17 +121,12 @@ def _view_anything(value: Any, name: str, writable: bool) -> View:
         if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
             raise TypeError(f"{name}: expected a plain array, got a masked one, whose mask would be lost")
         return _of_numpy(np.asarray(value), name, writable, value)
-    has_dlpack = hasattr(value, "__dlpack__")
-    # An interface before version 3 does not name its stream, and DLPack does.
-    interface = getattr(value, "__cuda_array_interface__", None)
-    if interface is not None and (interface["version"] >= 3 or not has_dlpack):
-        return _checked(device.of_interface(value, interface, name), name, writable, value)
-    if has_dlpack and (index := foreign.dlpack_gpu(value)) is not None:
-        return _checked(device.of_dlpack(value, index, name), name, writable, value)
+    if (on_gpu := device.of_exporter(value, name)) is not None:
+        return _checked(on_gpu, name, writable, value)
     try:
         array = np.asarray(memoryview(value))
     except (BufferError, TypeError, ValueError):
-        if has_dlpack:
+        if hasattr(value, "__dlpack__"):
             return _of_memory(foreign.of_dlpack(value, name), name, writable, value)
         expected = "an array (NumPy, CuPy, PyTorch, buffer protocol or DLPack)"
         raise TypeError(f"{name}: expected {expected}, got {type(value).__name__}") from None

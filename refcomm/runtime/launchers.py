@@ -20,6 +20,30 @@ LAUNCHERS = (
     ("SLURM_STEP_NUM_TASKS", "srun"),
 )
 _SIBLINGS_PATIENCE = 10
+# A launcher's children inherit the variables of the scheduler that it runs under, so schedulers come last.
+_LOCAL_RANKS = (
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",  # MPICH, Intel MPI
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "MVP_COMM_WORLD_LOCAL_RANK",  # MVAPICH 3
+    "PALS_LOCAL_RANKID",
+    "PMI_LOCAL_RANK",  # Cray
+    "JSM_NAMESPACE_LOCAL_RANK",  # jsrun
+    "FLUX_TASK_LOCAL_ID",
+    "LOCAL_RANK",
+    "SLURM_LOCALID",
+)
+
+
+def local_rank(environ: Mapping[str, str]) -> int | None:
+    """This process's number among the ranks of its host, if its launcher has said."""
+    # torchrun is the innermost launcher wherever it is used. Without it, a script may have set its variable for all.
+    for name in ("LOCAL_RANK",) if "TORCHELASTIC_RUN_ID" in environ else _LOCAL_RANKS:
+        if environ.get(name, "").isdecimal():
+            # A batch script has SLURM_LOCALID=0 too, and passes it on to whatever it starts.
+            is_inherited = (name, environ[name]) == ("SLURM_LOCALID", "0") and "SLURM_STEP_NUM_TASKS" not in environ
+            return None if is_inherited else int(environ[name])
+    return None
 
 
 def refuse_split_world(comm: Any = None, rank: Any = -1, world_size: Any = -1) -> None:

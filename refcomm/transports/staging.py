@@ -23,6 +23,17 @@ class _Nothing:
         return True
 
 
+class _InContext:
+    """A library may touch a device pointer in any test of its request, on whichever thread makes that."""
+
+    def __init__(self, gpu: Gpu, request: Request) -> None:
+        self._gpu, self._request = gpu, request
+
+    def Test(self) -> bool:
+        with self._gpu.selected():
+            return self._request.Test()
+
+
 def staged(start: Start, gpu: Gpu, takes_pointers: Callable[[bool], bool]) -> Start:
     """`takes_pointers` is given whether the call blocks. It runs with `gpu.current()` in force.
 
@@ -32,7 +43,8 @@ def staged(start: Start, gpu: Gpu, takes_pointers: Callable[[bool], bool]) -> St
     def run(send: Any, recv: Any, blocking: bool) -> Steps:
         if takes_pointers(blocking):
             yield _packed(gpu)
-            yield from start(*_replaced(send, recv, lambda array: _by_pointer(gpu, array)), blocking)
+            for request in start(*_replaced(send, recv, lambda array: _by_pointer(gpu, array)), blocking):
+                yield _InContext(gpu, request)
             return
         reads, writes = ({id(array): array for array in _listed(side)} for side in (send, recv))
         leases = {key: pool.lease(array.nbytes) for key, array in reads.items()}

@@ -32,10 +32,12 @@ def freeze():
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
-if fault == "gpu":
+if fault.startswith("gpu"):
     from tests.gpu import simulated
 
     simulated.install()
+    if fault == "gpu-aware":
+        simulated.offset = 0
 else:
     # Importing CuPy takes longer than all the rest.
     sys.modules["cupy"] = None
@@ -59,5 +61,5 @@ if int(victim) in (rank, -1):
         reduce = examiner.dist.all_reduce
         examiner.dist.all_reduce = lambda array: (reduce(array), array.fill(1))
     else:
-        assert fault == "gpu"
+        assert fault.startswith("gpu")
 sys.exit(main(["doctor", *options]))

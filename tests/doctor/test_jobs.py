@@ -17,9 +17,11 @@ def examine(ranks, arguments, folder, **settings):
 
 
 def test_alone_in_a_batch_script(tmp_path):
-    job = examine(0, ["-m", "refcomm", "doctor"], tmp_path, SLURM_JOB_ID=12, SLURM_NTASKS=8, SLURM_PROCID=0)
+    batch = {"SLURM_JOB_ID": 12, "SLURM_NTASKS": 8, "SLURM_PROCID": 0}
+    job = examine(0, ["-m", "refcomm", "doctor"], tmp_path, CUDA_VISIBLE_DEVICES="", **batch)
     assert job.status == 0 and "none, in Slurm job 12, world size 1" in job.output
     assert "advice: this is one process in Slurm job 12" in job.output and ": ok\n" in job.output
+    assert "no GPU" not in job.output and "no UCC" not in job.output
 
 
 def test_a_healthy_job_on_the_simulated_gpu(tmp_path):
@@ -27,6 +29,12 @@ def test_a_healthy_job_on_the_simulated_gpu(tmp_path):
     assert job.status == 0 and job.output.endswith("No problem found.\n")
     for text in ("world size 3", "THREAD_MULTIPLE", "writable, shared", "in host and GPU memory", "the same device"):
         assert text in job.output
+    assert "GPU to MPI  crashed (" in job.output and "printed something" not in job.output, job.output
+
+
+def test_an_mpi_that_takes_the_pointer(tmp_path):
+    job = examine(2, [PLANTED, "gpu-aware", -1], tmp_path)
+    assert job.status == 0 and "GPU to MPI  worked" in job.output, job.output
 
 
 def test_one_rank_that_differs(tmp_path):

@@ -42,7 +42,7 @@ class OnDevice:
         interface |= {"data": (self._octets.data.ptr + self._start, False), "stream": streams()[0].ptr}
         self.passed = Interface(interface, self._octets, view.dtype)
         plain = view.dtype.kind in "biufc" and view.dtype.isnative and view.size and view.itemsize <= 8
-        if library in ("cupy", "cuda-torch") and plain and view.flags.aligned and min(view.strides, default=0) >= 0:
+        if library.endswith(("cupy", "torch")) and plain and view.flags.aligned and min(view.strides, default=0) >= 0:
             streams()[0].synchronize()
             self.passed = cupy.asarray(self.passed)
             if library == "cuda-torch":

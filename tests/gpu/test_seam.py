@@ -11,8 +11,10 @@ from tests.gpu import simulated
 
 CUPY_NAMES = {
     "cupy": "ndarray empty",
-    "cupy.cuda": "Stream Event Device UnownedMemory MemoryPointer PinnedMemory PinnedMemoryPointer",
-    "cupy.cuda.runtime": "eventRecord memcpyAsync getDeviceCount getDevice pointerGetAttributes",
+    "cupy.cuda": "Stream Event Device UnownedMemory MemoryPointer PinnedMemory PinnedMemoryPointer get_current_stream",
+    "cupy.cuda.runtime": "eventRecord memcpyAsync getDeviceCount getDevice setDevice pointerGetAttributes "
+    "deviceSynchronize",
+    "cupy.cuda.driver": "ctxGetCurrent ctxSetCurrent",
 }
 ARRAY = "type('Array', (), {'__cuda_array_interface__': dict(version=3, data=(8, False), shape=(1,), typestr='<f4')})()"
 
@@ -48,7 +50,7 @@ def test_the_simulation_has_cupys_signatures():
     members = {
         cupy.cuda.Event: "done synchronize",
         cupy.cuda.Device: "use synchronize __enter__",
-        cupy.cuda.Stream: "__enter__",
+        cupy.cuda.Stream: "__enter__ use",
     }
     members[cupy.ndarray] = " ".join(
         name for name in vars(simulated.ndarray) if name not in ("__weakref__", "__dict__")
@@ -69,7 +71,7 @@ def test_only_the_seam_knows_cupy():
 @pytest.mark.parametrize(
     ("before", "settings", "text"),
     [
-        ("import sys; sys.modules['cupy'] = None", {}, "pip install cupy"),
+        ("import sys; sys.modules['cupy'] = None", {}, "pip install 'cupy-cuda13x[ctk]'"),
         ("import cupy", {"CUDA_VISIBLE_DEVICES": ""}, "need a usable CUDA runtime"),
         ("from tests.gpu import simulated; simulated.install()", {"REFCOMM_GPU_TRANSFER": "direct"}, "not CUDA-aware"),
     ],

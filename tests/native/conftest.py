@@ -14,9 +14,14 @@ LINKING = {"libsolver": ["-fno-plt", "-Wl,-z,relro,-z,now"], "libplugin": ["-Wl,
 
 
 def mpicc(*arguments):
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    command = ["mpicc", *map(str, arguments)]
-    done = subprocess.run(command, env=os.environ | {"PATH": path}, capture_output=True, text=True, timeout=jobs.LIMIT)
+    def run(*arguments, **options):
+        env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        command = ["env", "mpicc", *map(str, arguments)]
+        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=jobs.LIMIT, **options)
+
+    if run("-E", "-x", "c", "-", input="#include <mpi.h>").returncode:
+        pytest.skip("needs mpicc with MPI's headers, such as Debian's libopenmpi-dev")
+    done = run(*arguments)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

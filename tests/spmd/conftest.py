@@ -70,6 +70,7 @@ def world():
         simulated.install()
     if ARRAYS == "simulated-aware":
         simulated.offset, awareness.mpi_is_cuda_aware = 0, lambda: True
+    device = None if ARRAYS == "numpy" else dist.select_gpu()
     if "TEST_HOSTS" in os.environ:
         team.RANKS_FOR_TWO_LEVEL_CHECK = 1
     # refcomm blocks inside MPI only where each rank has a processor. Both ways are tested on any machine.
@@ -83,6 +84,7 @@ def world():
         dist.init_process_group(timeout=300)
     yield
     dist.destroy_process_group()
+    assert simulated.contexts <= {device}, "a context was made on another rank's GPU"
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ import numpy as np
 
 from tests.gpu.arrays import OnDevice
 
-# The library of the suite's arrays: numpy, simulated, simulated-aware, cupy, cuda-torch or cuda-interface.
+# The library of the suite's arrays: numpy, cupy, cuda-torch or cuda-interface; or on the simulated GPU, simulated,
+# simulated-cupy or simulated-aware.
 ARRAYS = os.environ.get("TEST_ARRAYS", "numpy")
 try:
     from ml_dtypes import bfloat16

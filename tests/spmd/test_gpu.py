@@ -3,8 +3,11 @@
 import functools
 import gc
 import sys
+import threading
+import time
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -21,6 +24,11 @@ from tests.spmd.calls import MOVING, REDUCING, Call
 pytestmark = pytest.mark.gpu
 only_simulated = pytest.mark.applies(oracle.ARRAYS.startswith("simulated"))
 only_real = pytest.mark.applies(not oracle.ARRAYS.startswith("simulated"))
+
+
+@pytest.mark.parametrize("name", MOVING + REDUCING)
+def test_each_collective(name, async_op):
+    Call(name, "float16" if async_op else "float32", (1000, 3), op="AVG").start(async_op).check()
 
 
 @pytest.mark.parametrize("name", MOVING + REDUCING)
@@ -41,7 +49,7 @@ def test_messages_between_host_and_device(libraries, length, rank):
 
 
 def test_host_and_device_arrays_in_one_call(size):
-    with pytest.raises(ValueError, match="output_tensor: expected an array on cuda:0.*got one on cpu"):
+    with pytest.raises(ValueError, match=r"output_tensor: expected an array on cuda:\d.*got one on cpu"):
         dist.all_gather_single(np.zeros(size), oracle.Held(np.zeros(1)).passed)
 
 
@@ -59,6 +67,63 @@ def test_a_pending_call_keeps_its_array_alive(size):
     assert work.is_completed() or alive() is not None
     work.wait()
     assert (total.read() == size).all()
+
+
+def test_a_stream_that_was_set_with_use_stays_current(async_op, size):
+    import cupy
+
+    before, own = cupy.cuda.get_current_stream(), cupy.cuda.Stream(non_blocking=True).use()
+    try:
+        for op, expected in ((dist.ReduceOp.SUM, size), (dist.ReduceOp.AVG, 1)):
+            array = cupy.asarray(np.ones(8, np.float16))[::2]
+            work = dist.all_reduce(array, op, async_op=async_op)
+            assert cupy.cuda.get_current_stream() is own
+            assert not work or work.wait()
+            assert cupy.cuda.get_current_stream() is own and (array.get() == expected).all()
+    finally:
+        before.use()
+
+
+@pytest.mark.parametrize("export", [lambda one: one, lambda one: Interface(one.__cuda_array_interface__, one)])
+def test_a_thread_that_has_no_device_is_left_without_one(export, async_op, size):
+    import cupy
+
+    array = cupy.asarray(np.ones(200_000))
+    cupy.cuda.runtime.deviceSynchronize()
+    passed = export(array)
+
+    def reduce():
+        work = dist.all_reduce(passed, async_op=async_op)
+        assert not work or work.wait()
+        return cupy.cuda.driver.ctxGetCurrent(), cupy.cuda.runtime.getDevice()
+
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(reduce).result() == (0, 0)
+    assert (array.get() == size).all()
+
+
+def test_a_call_ends_on_refcomms_thread_while_the_program_sleeps(size):
+    import cupy
+
+    array, has_ended = cupy.asarray(np.ones(200_000, np.float32)), threading.Event()
+    time.sleep(0.05 * dist.get_rank())
+    dist.all_reduce(array, dist.ReduceOp.AVG, async_op=True).get_future().add_done_callback(lambda _: has_ended.set())
+    assert has_ended.wait(60) and (array.get() == 1).all()
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_an_average_has_the_hosts_bits_unless_it_is_a_subnormal_float32(dtype, rank):
+    limits = np.finfo(dtype)
+    own = np.random.default_rng(rank).uniform(1, 2, 5000).astype(dtype)
+    own[:2] = limits.tiny * 4, limits.tiny / 4
+    held, results = oracle.Held(own, library=oracle.ARRAYS if rank else "numpy"), [None] * dist.get_world_size()
+    dist.all_reduce(held.passed, dist.ReduceOp.AVG)
+    dist.all_gather_object(results, held.read())
+    on_host, on_gpu = results[:2]
+    assert on_host[1] == limits.tiny / 4
+    on_host[1] *= dtype != "float32"
+    assert on_gpu.tobytes() == on_host.tobytes()
 
 
 @only_real
@@ -85,7 +150,7 @@ def test_a_kernel_that_is_still_running(size):
 def test_ranks_share_the_two_gpus_evenly(size):
     chosen = [None] * size
     dist.all_gather_object(chosen, dist.select_gpu())
-    assert chosen[dist.get_rank()] == simulated.Device.selected
+    assert chosen[dist.get_rank()] == simulated.getDevice()
     assert sorted(chosen) == sorted(rank % 2 for rank in range(size))
 
 
@@ -118,7 +183,7 @@ def through_dlpack(array):
         # NumPy makes the capsule, around an address that it never reads.
         return simulated._at(array.data.ptr, array.shape, None, array.dtype, array).__dlpack__(max_version=max_version)
 
-    return types.SimpleNamespace(__dlpack__=export, __dlpack_device__=lambda: (2, 0))
+    return types.SimpleNamespace(__dlpack__=export, __dlpack_device__=array.__dlpack_device__)
 
 
 def through_torch(array):
@@ -127,7 +192,7 @@ def through_torch(array):
     tensor = sys.modules["torch"].Tensor(**{name: lambda fact=fact: fact for name, fact in facts.items()})
     vars(tensor).update(layout="torch.strided", is_quantized=False, is_nested=False, is_cpu=False)
     vars(tensor).update(dtype="torch.float64", shape=(4,), untyped_storage=lambda: array)
-    tensor.device = type("Device", (), {"index": 0, "__str__": lambda self: "cuda:0"})()
+    tensor.device = type("Device", (), {"index": array.device.id, "__str__": lambda self: f"cuda:{self.index}"})()
     return tensor
 
 
@@ -184,5 +249,5 @@ def test_each_wait_is_needed(wait, monkeypatch, size):
         patch.setattr(staging, "pool", pinned.Pool())
         verdicts = [None] * size
         dist.all_gather_object(verdicts, is_right())
-        simulated.Device(0).synchronize()
+        simulated.deviceSynchronize()
     assert not all(verdicts)

@@ -1,24 +1,16 @@
 """The ctypes binding against the installed header, by way of the C compiler."""
 
 import ctypes
-import os
 import re
 import subprocess
-import sys
 
 import pytest
 
 from refcomm.transports.ucc import binding
+from tests.jobs import compile_c
 
 STRUCTS = ["LibParams", "OobColl", "ContextParams", "TeamParams", "CollBufferInfo", "CollBufferInfoV", "CollArgs"]
 RENAMED = {"PRODUCT": "PROD", "complex64": "float32_complex", "complex128": "float64_complex", "cpu": "host"}
-
-
-def compile_c(folder, source, *options):
-    (folder / "probe.c").write_text(source)
-    command = [os.environ.get("CC", "cc"), f"-I{sys.prefix}/include", *options, "-o", "probe", "probe.c"]
-    subprocess.run(command, cwd=folder, check=True)
-    return folder / "probe"
 
 
 def test_layouts_and_constants(tmp_path):
@@ -46,10 +38,21 @@ def test_layouts_and_constants(tmp_path):
     assert dict(zip(expected, actual, strict=True)) == expected
 
 
+def of_version(major, minor):
+    body = f"*a = {major}; *b = {minor}; *c = 0;"
+    return f"void ucc_status_string() {{}} void ucc_get_version(unsigned *a, unsigned *b, unsigned *c) {{ {body} }}"
+
+
+def test_a_later_minor_version_is_accepted(tmp_path):
+    path = str(compile_c(tmp_path, of_version(1, 12), "-shared", "-fPIC"))
+    assert binding.load(path)._name == path
+
+
 @pytest.mark.parametrize(
     ("source", "text"),
     [
-        ("void ucc_get_version(unsigned *a, unsigned *b, unsigned *c) { *a = 1; *b = 3; *c = 0; }", "is UCC 1.3.0"),
+        (of_version(1, 4), "is UCC 1.4.0"),
+        (of_version(2, 5), "is UCC 2.5.0"),
         ("int unrelated;", "is not libucc"),
     ],
 )

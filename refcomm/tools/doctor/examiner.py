@@ -25,6 +25,7 @@ from refcomm.runtime.launchers import refuse_split_world
 from refcomm.runtime.world import current
 from refcomm.tools.doctor import facts as steps
 from refcomm.tools.doctor import surroundings
+from refcomm.tools.doctor.device_pointer import try_device_pointer
 from refcomm.tools.doctor.facts import Examination, Facts
 from refcomm.tools.doctor.judgement import exit_status, may_run_collective
 from refcomm.transports.startup import start_mpi
@@ -54,9 +55,14 @@ class Examiner:
     def run(self) -> None:
         facts = self._facts
         settings = surroundings.note_settings(facts)
+        # First, since a GPU in exclusive mode serves one process at a time.
+        self._enter(steps.POINTER)
+        trial = try_device_pointer(0.8 * self._limit)
         # As in a job, the GPU is chosen before MPI starts.
         self._enter(steps.GPU)
         self._choose_gpu()
+        if self._gpu is not None:
+            facts.takes_pointer, facts.pointer_outcome = trial
         try:
             self._start_mpi()
         except dist.DistBackendError as error:
@@ -97,6 +103,7 @@ class Examiner:
         self._announce()
 
     def _choose_gpu(self) -> None:
+        self._facts.expects_gpu = surroundings.expects_gpu()
         try:
             self._gpu = index = dist.select_gpu()
         except dist.DistBackendError as error:
@@ -138,6 +145,7 @@ class Examiner:
             library = binding.load(settings.ucc_library if settings else os.environ.get("REFCOMM_UCC_LIBRARY") or None)
         except binding.UccError as error:
             self._facts.ucc_problem = str(error)
+            self._facts.expects_ucc = not isinstance(error, binding.UccNotFoundError)
         else:
             library.ucc_get_version_string.restype = ctypes.c_char_p
             self._facts.ucc = f"{library.ucc_get_version_string().decode()}, {library._name}"

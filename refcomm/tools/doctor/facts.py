@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 # The steps of an examination, as they end the phrase "while ...".
 SETTINGS = "reading the settings"
+POINTER = "trying a device pointer"
 GPU = "choosing a GPU"
 LOAD = "loading MPI"
 INIT = "in MPI_Init"
@@ -53,12 +54,19 @@ class Facts:
 
     ucc: str | None = None
     ucc_problem: str | None = None
+    # Whether there is a libucc, usable or not, or the environment names one.
+    expects_ucc: bool = False
 
     gpu: str | None = None
     gpu_count: int = 0
     gpu_problem: str | None = None
-    # "yes", "no", or "unknown" if this MPI has no way to say.
+    # Whether the host has a GPU, usable or not, or the environment speaks of one.
+    expects_gpu: bool = False
+    # "yes", "no", or "unknown" if this MPI has no sure way to say.
     cuda_aware: str | None = None
+    # Whether MPI took a device pointer, or None if none could be given to it; and what happened.
+    takes_pointer: bool | None = None
+    pointer_outcome: str | None = None
 
     folder: str | None = None
     folder_problem: str | None = None

@@ -24,8 +24,13 @@ _OUTPUT_LINES = 8
 _MUST_AGREE = ("refcomm", *must_agree(Settings()))
 _SAME_ENVIRONMENT = "give all ranks one environment: use `srun --export=ALL`, or Open MPI's `mpirun -x NAME`"
 _TRY_MPI_ALONE = "try MPI without refcomm, as in `mpiexec -n 2 python -m mpi4py.bench ringtest`"
+_USE_AN_AWARE_MPI = (
+    "use an MPI that was built with CUDA (conda's Open MPI: OMPI_MCA_opal_cuda_support=true; Cray: "
+    "MPICH_GPU_SUPPORT_ENABLED=1)"
+)
 _FIX_BY_STEP = {
     steps.SETTINGS: "start from a folder that exists, and check the REFCOMM_* variables",
+    steps.POINTER: "check the GPU with `nvidia-smi`, and that TMPDIR is a folder that can be written",
     steps.GPU: "check the GPU with `nvidia-smi`, and that CuPy is the build for its CUDA",
     steps.LOAD: "check that mpi4py suits this MPI with `python -m mpi4py --mpi-lib-version`, and reinstall it if not",
     steps.UCC: "use a UCC that was built with this MPI's UCX, and set REFCOMM_UCC_LIBRARY to its libucc.so",
@@ -44,7 +49,7 @@ class Remark:
 
 def judge(state: Examination) -> list[Remark]:
     """Problems come first."""
-    checks = (_mpi, _settings, _differences, _ucc, _records, _collective, _installation, _placement, _gpus)
+    checks = (_mpi, _settings, _differences, _ucc, _records, _collective, _installation, _placement, _gpus, _pointers)
     findings = [*_interruption(state), *(finding for check in checks for finding in check(state.ranks))]
     if not any(finding.severity == PROBLEM for finding in findings):
         findings += _output(state.ranks)
@@ -57,7 +62,7 @@ def exit_status(state: Examination) -> int:
 
 def may_run_collective(state: Examination) -> bool:
     """Not if `init_process_group` or the call is known to fail, which would only say the same again."""
-    findings = (finding for check in (_settings, _differences, _ucc, _gpus) for finding in check(state.ranks))
+    findings = (finding for check in (_settings, _differences, _ucc, _pointers) for finding in check(state.ranks))
     return not any(finding.severity == PROBLEM for finding in findings)
 
 
@@ -175,7 +180,7 @@ def _ucc(ranks: list[Facts]) -> Iterator[Remark]:
             yield Remark(
                 PROBLEM, f"REFCOMM_BACKEND asks for UCC, but on {who} {why}", f"{fix}; or unset REFCOMM_BACKEND"
             )
-        else:
+        elif any(one.ucc or one.expects_ucc for one in ranks):
             yield Remark(ADVICE, f"no UCC on {who}: {why}", f"only for the ucc backend, {fix}")
 
 
@@ -246,6 +251,8 @@ def _placement(ranks: list[Facts]) -> Iterator[Remark]:
 
 
 def _gpus(ranks: list[Facts]) -> Iterator[Remark]:
+    if not any(one.gpu or one.expects_gpu for one in ranks):
+        return
     for text, who in _alike(ranks, lambda one: one.gpu_problem):
         why, _, fix = text.rpartition("; ")
         yield Remark(ADVICE, f"no GPU on {who}: {why}", f"only for GPU arrays, {fix}")
@@ -258,16 +265,33 @@ def _gpus(ranks: list[Facts]) -> Iterator[Remark]:
             "start one rank for each GPU, and check CUDA_VISIBLE_DEVICES; but all is well if the scheduler hides the "
             "other ranks' GPUs, as `srun --gpus-per-task` can",
         )
-    modes = camps(with_gpu, lambda one: (one.settings.get("REFCOMM_GPU_TRANSFER"), one.cuda_aware))
-    aware = "use an MPI that was built with CUDA (conda's Open MPI: OMPI_MCA_opal_cuda_support=true; Cray: "
-    aware += "MPICH_GPU_SUPPORT_ENABLED=1)"
-    by_mpi = any("cuda:mpi" in one.settings.get("REFCOMM_BACKEND", "") for one in with_gpu)
-    if by_mpi and (refused := modes.get(("direct", "no"))):
-        text = f"REFCOMM_GPU_TRANSFER=direct, but MPI is not CUDA-aware on {name_ranks(refused)}"
-        yield Remark(PROBLEM, text, f"unset the variable, or {aware}")
-    if by_mpi and (staged := modes.get(("auto", "no"), []) + modes.get(("auto", "unknown"), [])):
-        text = f"MPI does not say that it is CUDA-aware on {name_ranks(staged)}, so GPU arrays go through the host"
-        yield Remark(ADVICE, text, aware)
+
+
+def _pointers(ranks: list[Facts]) -> Iterator[Remark]:
+    """What MPI says of itself and what it did with a device pointer, against what refcomm will give it."""
+    on_mpi = [one for one in ranks if one.gpu and "cuda:mpi" in one.settings.get("REFCOMM_BACKEND", "")]
+    found = camps(
+        on_mpi,
+        lambda one: (one.settings["REFCOMM_GPU_TRANSFER"], one.cuda_aware, one.takes_pointer, one.pointer_outcome),
+    )
+    for (mode, says, works, outcome), having in found.items():
+        who, trial = name_ranks(having), f"a message from GPU memory {outcome}"
+        if mode == "staged" or says is None:
+            continue
+        if (mode, says) == ("direct", "no"):
+            text = f"REFCOMM_GPU_TRANSFER=direct, but MPI is not CUDA-aware on {who}"
+            yield Remark(PROBLEM, text, f"unset the variable, or {_USE_AN_AWARE_MPI}")
+        elif mode == "direct" or says == "yes":
+            if works is False:
+                why = "REFCOMM_GPU_TRANSFER=direct" if mode == "direct" else "MPI says that it is CUDA-aware"
+                fix = f"set REFCOMM_GPU_TRANSFER=staged, or {_USE_AN_AWARE_MPI}"
+                yield Remark(PROBLEM, f"{why}, but on {who} {trial}", fix)
+        elif says == "unknown" and works:
+            text = f"MPI cannot say whether it is CUDA-aware on {who}, so GPU arrays go through the host; but {trial}"
+            yield Remark(ADVICE, text, "set REFCOMM_GPU_TRANSFER=direct, and run the doctor again on several ranks")
+        else:
+            text = f"MPI does not say that it is CUDA-aware on {who}, so GPU arrays go through the host"
+            yield Remark(ADVICE, text, _USE_AN_AWARE_MPI)
 
 
 def _output(ranks: list[Facts]) -> Iterator[Remark]:

@@ -32,6 +32,7 @@ def report(state: Examination) -> str:
         "GPU": row(
             lambda one: f"device {one.gpu} ({one.gpu_count} visible)" if one.gpu else one.gpu_problem and "none"
         ),
+        "GPU to MPI": row(lambda one: one.pointer_outcome),
         "records": _records(ranks, row(lambda one: one.folder)),
         "collective": row(
             lambda one: "failed" if one.collective_problem else one.collective and f"{one.collective}: ok"

@@ -94,6 +94,15 @@ def _is_read(variable: str) -> bool:
         return True
 
 
+def expects_gpu(environ: Mapping[str, str] = os.environ, devices: Path = Path("/dev")) -> bool:
+    """Having CuPy is no sign, since environments are shared. Hiding all GPUs is a wish for none."""
+    if environ.get("REFCOMM_GPU_TRANSFER") or "cuda" in environ.get("REFCOMM_BACKEND", "").lower():
+        return True
+    if "CUDA_VISIBLE_DEVICES" in environ:
+        return environ["CUDA_VISIBLE_DEVICES"] not in ("", "-1", "NoDevFiles")
+    return any(devices.glob("nvidia[0-9]*"))
+
+
 def loaded_library() -> Path | None:
     lines = Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines()
     files = (Path(line.split(maxsplit=5)[-1]) for line in lines if "/libmpi" in line)

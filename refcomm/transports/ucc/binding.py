@@ -26,8 +26,8 @@ from pathlib import Path
 
 from refcomm.transports.base import TransportError
 
-# The versions whose structs are the ones below.
-KNOWN_VERSIONS = ((1, 8),)
+# The first version whose structs are the ones below. Within a major version, UCC only adds fields behind mask bits.
+API_VERSION = (1, 5)
 
 OK = 0
 THREAD_MULTIPLE = 2
@@ -153,6 +153,10 @@ class UccError(TransportError):
     """libucc cannot be used, or has returned an error."""
 
 
+class UccNotFoundError(UccError):
+    """No libucc is installed, and none was named."""
+
+
 def prepare_environment() -> None:
     """Keep logs off the user's stdout, and UCX from taking SIGHUP. Call it before MPI can load UCX."""
     os.environ.setdefault("UCC_LOG_FILE", "stderr")
@@ -174,11 +178,11 @@ def load(path: str | None) -> ctypes.CDLL:
     except AttributeError:
         raise UccError(f"{library._name} is not libucc; set REFCOMM_UCC_LIBRARY to the path of libucc.so") from None
     version = tuple(number.value for number in numbers)
-    if version[:2] not in KNOWN_VERSIONS:
-        known = ", ".join(f"{major}.{minor}" for major, minor in KNOWN_VERSIONS)
+    major, minor = API_VERSION
+    if version[0] != major or version[1] < minor:
         raise UccError(
-            f"{library._name} is UCC {'.'.join(map(str, version))}, and refcomm knows the structs of {known} only; "
-            "install one of those, and set REFCOMM_UCC_LIBRARY to its libucc.so"
+            f"{library._name} is UCC {'.'.join(map(str, version))}, and refcomm knows the structs of {major}.{minor} "
+            f"and later {major}.x only; install one of those, and set REFCOMM_UCC_LIBRARY to its libucc.so"
         )
     library.ucc_status_string.restype = c_char_p
     return library
@@ -201,7 +205,7 @@ def _open(path: str | None) -> ctypes.CDLL:
     for name in [*(str(Path(prefix, "lib", "libucc.so.1")) for prefix in prefixes), "libucc.so.1", "libucc.so"]:
         with contextlib.suppress(OSError):
             return ctypes.CDLL(name)
-    raise UccError(
+    raise UccNotFoundError(
         "libucc is neither in this Python's environment nor on the loader's path; install it with "
         "`conda install -c conda-forge ucc` (PyPI's ucc is unrelated), "
         "or set REFCOMM_UCC_LIBRARY to the path of libucc.so"

@@ -154,9 +154,7 @@ class Ucc:
             library, config = binding.load(self._path), c_void_p()
             check(library, library.ucc_lib_config_read(None, None, byref(config)), "ucc_lib_config_read")
             parameters = binding.LibParams(binding.LIB_PARAM_FIELD_THREAD_MODE, binding.THREAD_MULTIPLE)
-            status = library.ucc_init_version(
-                *binding.KNOWN_VERSIONS[0], byref(parameters), config, byref(self._handle)
-            )
+            status = library.ucc_init_version(*binding.API_VERSION, byref(parameters), config, byref(self._handle))
             library.ucc_lib_config_release(config)
             check(library, status, "ucc_init")
             self._library = library
