@@ -46,7 +46,7 @@ test-matrix-ucc-1.5: export REFCOMM_BACKEND = ucc
 test-matrix-ucc-1.5: MATRIX_FAULTS += tests/ucc
 test-matrix-%: $(MATRIX_ENV)%/.test
 	$(<D)/bin/python -m pytest -q -rs --no-skips tests/on_matrix.py $(PYTEST_ARGS)
-	$(<D)/bin/python -m pytest -q -rs --no-skips $(MATRIX_FAULTS) $(SIDE_BY_SIDE) $(PYTEST_ARGS)
+	$(<D)/bin/python -m pytest -q -rs --no-skips -m "not mpi_4" $(MATRIX_FAULTS) $(SIDE_BY_SIDE) $(PYTEST_ARGS)
 
 # Uses the CuPy, PyTorch, mpi4py and pytest that python3 has. It needs no network once WHEELS holds the rest.
 WHEELS ?= build/wheels

@@ -1,4 +1,7 @@
+import functools
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -22,6 +25,18 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.startswith(EXTENDED) or "-gpu-" in item.name:
             item.add_marker(pytest.mark.extended)
+
+
+@functools.cache
+def has_mpi_4():
+    """By a symbol, since Open MPI 5 has the calls and still says 3.1."""
+    probe = "import ctypes; from mpi4py import MPI; exit(not hasattr(ctypes.CDLL(MPI.__file__), 'MPI_Precv_init'))"
+    return not subprocess.call([sys.executable, "-c", probe], env=os.environ | {"MPI4PY_RC_INITIALIZE": "0"})
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("mpi_4") and not has_mpi_4():
+        pytest.skip("this MPI lacks the calls of MPI 4.0")
 
 
 def pytest_sessionfinish(session):

@@ -124,7 +124,10 @@ def neighbours():
 @case
 def persistent_in_any_order():
     one, two = np.ones(1), np.full(1, rank)
-    requests = [comm.Allreduce_init(MPI.IN_PLACE, one), comm.Bcast_init(two, 1)]
+    try:
+        requests = [comm.Allreduce_init(MPI.IN_PLACE, one), comm.Bcast_init(two, 1)]
+    except NotImplementedError:
+        return "needs MPI 4"
     for _ in range(2):
         MPI.Prequest.Startall(requests[:: -1 if rank else 1])
         MPI.Request.Waitall(requests)

@@ -155,6 +155,7 @@ def test_a_lock_that_is_held_for_long_is_only_warned_about(start, tmp_path):
     assert job.wait().status == 0, job.output
 
 
+@pytest.mark.mpi_4
 def test_a_rank_in_mpi_that_is_not_tracked_proves_nothing(start):
     job = start("barrier_against_an_untracked_call", 2, "--timeout", 2)
     texts = "DistTimeoutError", "MPI that refcomm cannot see", "stack of rank 1", f"Request.Wait at {at('partition')}"

@@ -32,6 +32,7 @@ def letter(parameter):
     return "h" if "MPI_" in parameter else "i"
 
 
+@pytest.mark.mpi_4
 def test_the_table_agrees_with_the_header(tmp_path):
     (tmp_path / "all.c").write_text("#include <mpi.h>\n")
     prototypes = dict(re.findall(r"\bint\s+MPI_(\w+)\s*\(([^)]*)\)", mpicc("-E", tmp_path / "all.c")))
@@ -42,6 +43,7 @@ def test_the_table_agrees_with_the_header(tmp_path):
                 assert declared.startswith(types.replace("n", count)) and len(declared) <= 12, form
 
 
+@pytest.mark.mpi_4
 @pytest.mark.parametrize(("form", "options"), [("plain", []), ("large", ["--check"])])
 def test_calls_through_c_and_through_mpi4py_stay_in_step(tmp_path, form, options):
     arguments = ["-m", "refcomm", "run", *options, Path(__file__).with_name("mixed.py"), form]

@@ -96,7 +96,8 @@ def receives_too_much():
 
 
 def receives_too_much_later():
-    receives(1000, blocks=False)
+    # This is found once it has happened, so it must stay within malloc's padding.
+    receives(5, blocks=False)
 
 
 def puts_past_the_window():

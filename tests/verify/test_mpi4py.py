@@ -49,7 +49,10 @@ def test_a_suspicion_is_said_once_and_changes_nothing(name, mark, field, text, t
         ("receives_too_much_later", "", "room", "misuse", [1], "BufferMisuseError"),
         ("puts_past_the_window", "", "put", "misuse", [0], "window of rank 1: it reaches bytes 16 to 40 of 32"),
         ("reads_too_much_of_a_file", "", "file", "misuse", [2], "File.Read_at"),
-        ("nan_in_a_persistent_collective", "finite", "init", "nonfinite", [2], "a NaN at element 1"),
+        pytest.param(
+            *("nan_in_a_persistent_collective", "finite", "init", "nonfinite", [2], "a NaN at element 1"),
+            marks=pytest.mark.mpi_4,
+        ),
         ("shifts_in_one_array", "buffers", "shift", "misuse", [2], "that its pending Sendrecv"),
         ("swapped_callers", "lines", "caller", "mismatch", [2], "no rank has made the call"),
         ("fortran_message", "buffers", "message", "misuse", [0], "BufferMisuseError"),

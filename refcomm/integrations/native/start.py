@@ -43,6 +43,9 @@ class Absent:
         self._reason = reason
 
     def add_library(self, handle: int) -> None:
+        # Python's own handle finds every global symbol, and mpi4py loads Open MPI 4 as global.
+        if handle == ctypes.pythonapi._handle:
+            return
         if self._reason and (library := Library(handle)).find(MARK_OF_MPI) and is_a_caller(library):
             _warn(library.name, self._reason)
             self._reason = ""
