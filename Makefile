@@ -18,7 +18,7 @@ FENICS := $(CURDIR)/.venv-fenics-$(LIBRARIES_MPI)
 # Other MPIs, Pythons and NumPys, each in an environment of its own.
 MATRIX := openmpi-4.1 oldest newest ucc-1.5
 MATRIX_FAULTS = $(patsubst %,tests/faults/test_%.py,deadlocks disagreement exits finalizers monitored_barrier) \
-	tests/intercept tests/doctor/test_jobs.py
+	tests/intercept tests/verify/test_mpi4py.py tests/doctor/test_jobs.py
 MATRIX_ENV := $(CURDIR)/.venv-matrix-
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 
@@ -51,12 +51,15 @@ test-matrix-%: $(MATRIX_ENV)%/.test
 # Uses the CuPy, PyTorch, mpi4py and pytest that python3 has. It needs no network once WHEELS holds the rest.
 WHEELS ?= build/wheels
 test-gpu: PY = $(CURDIR)/.venv-gpu/bin/python
+test-gpu: GPU_SITE = "$$($(PY) -c 'import sysconfig; print(sysconfig.get_path("purelib"))')"
 test-gpu: NEEDED = pytest-mpi $(shell python3 -c 'import mpi4py; mpi4py.rc.initialize = False; import mpi4py.MPI' \
 	2>/dev/null && command -v mpiexec >/dev/null || echo openmpi)
 test-gpu: | $(WHEELS)
 	python3 -m venv --clear --without-pip .venv-gpu
-	python3 -c 'import sys; print(*filter(None, sys.path), sep="\n")' \
-		> "$$($(PY) -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/outer.pth"
+	python3 -c 'import sys; print(*filter(None, sys.path), sep="\n")' > $(GPU_SITE)/outer.pth
+	@# CuPy looks for its compiler in site-packages itself, and not on the path.
+	python3 -c 'import nvidia, os, sys; os.symlink(next(iter(nvidia.__path__)), sys.argv[1])' $(GPU_SITE)/nvidia \
+		2>/dev/null || echo "There are no NVIDIA wheels, so CuPy needs the machine's CUDA toolkit."
 	$(PY) -m pip install --quiet --no-deps --ignore-installed --no-index --find-links $(WHEELS) $(NEEDED)
 	$(PY) -m tests.gpu.report $(GPU_ARGS)
 

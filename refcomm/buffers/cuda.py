@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import sys
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -14,6 +15,7 @@ from refcomm.buffers.dtypes import Array
 from refcomm.errors import DistBackendError
 
 _INSTALL = "`pip install 'cupy-cuda13x[ctk]'`, or cupy-cuda12x for CUDA 12"
+_NOT_READY = 600
 _gpus: dict[int, Gpu] = {}
 
 
@@ -44,6 +46,11 @@ def gpu(index: int) -> Gpu:
     return _gpus.get(index) or _gpus.setdefault(index, Gpu(index))
 
 
+def index_of(array: Any) -> int | None:
+    """The device of a CuPy array, which would ask CUDA, and so make a context, if it were asked through DLPack."""
+    return int(array.device.id) if isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ())) else None
+
+
 def gpu_of(pointer: int) -> Gpu:
     """An empty array has no pointer, and counts as on the current device."""
     cuda = _cupy().cuda
@@ -65,8 +72,13 @@ class Fence:
         self._gpu, self._event, self._spare_events = gpu, event, spare_events
 
     def Test(self) -> bool:
+        runtime = _cupy().cuda.runtime
         with self._gpu.selected():
-            return bool(self._event.done)
+            status = runtime.eventQuery(self._event.ptr)
+        # Not `Event.done`, which takes a failed GPU for a busy one.
+        if status != _NOT_READY:
+            runtime.check_status(status)
+        return not status
 
     def wait(self) -> None:
         with self._gpu.selected():
@@ -92,6 +104,8 @@ class Gpu:
         self._cupy = cupy = _cupy()
         self.name = f"cuda:{index}"
         self._index = index
+        # All are held here, or one whose fence is collected in a cycle would be destroyed with it.
+        self._events: list[Any] = []
         self._spare_events: list[Any] = []
         before = cupy.cuda.driver.ctxGetCurrent()
         try:
@@ -132,7 +146,9 @@ class Gpu:
             driver.ctxSetCurrent(self._context)
             yield
         finally:
-            driver.ctxSetCurrent(before)
+            # Such a thread is on device 0 anyway, and CuPy, having seen that context on it once, never sets it again.
+            if before or self._index:
+                driver.ctxSetCurrent(before)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -155,7 +171,7 @@ class Gpu:
             try:
                 event = self._spare_events.pop()
             except IndexError:
-                event = cuda.Event(disable_timing=True)
+                self._events.append(event := cuda.Event(disable_timing=True))
             cuda.runtime.eventRecord(event.ptr, self._stream.ptr if stream is None else stream)
         return Fence(self, event, self._spare_events)
 

@@ -38,7 +38,7 @@ def of_torch(tensor: Any, memory: Memory) -> View:
 
 def of_exporter(exporter: Any, name: str) -> View | None:
     """For an array that offers DLPack or __cuda_array_interface__. None if it is not on a GPU."""
-    if (index := foreign.dlpack_gpu(exporter)) is None:
+    if (index := cuda.index_of(exporter)) is None and (index := foreign.dlpack_gpu(exporter)) is None:
         interface = getattr(exporter, "__cuda_array_interface__", None)
         return None if interface is None else _of_interface(exporter, interface, name)
     # Either protocol speaks of the current stream of the current device, which must be the array's.

@@ -17,13 +17,13 @@ TRAINING = Path(__file__).with_name("training.py")
 VALUES = ["test_gpu.py::test_each_collective", "test_gpu.py::test_messages_between_host_and_device"]
 STREAMS = [
     "test_gpu.py::test_a_stream_that_was_set_with_use_stays_current",
-    "test_gpu.py::test_a_thread_that_has_no_device_is_left_without_one",
+    "test_gpu.py::test_a_thread_that_has_chosen_no_device_stays_on_the_first",
     "test_gpu.py::test_a_call_ends_on_refcomms_thread_while_the_program_sleeps",
     "test_gpu.py::test_a_kernel_that_is_still_running",
 ]
 CHECKS = [
     "test_verify.py::test_a_nan_in_data_that_only_moves",
-    "test_verify.py::test_a_buffer_that_changes_while_its_call_is_pending",
+    "test_verify.py::test_a_gpu_array_that_changes_while_it_is_sent",
     "test_replicas.py::test_a_gpus_array_equals_the_hosts",
 ]
 # Each fault's options, and the kind of its finding.
@@ -59,9 +59,9 @@ class Trial:
             (scratch / "cupy.py").write_text("from tests.gpu import simulated\nsimulated.install()\n")
             self.settings = ON_A_GPU | {"PYTHONPATH": f"{jobs.ROOT}:{scratch}"}
 
-    def program(self, ranks, arguments, folder, limit):
+    def program(self, ranks, arguments, folder, limit, must_say=""):
         job = jobs.run(ranks, arguments, folder, limit, **self.settings)
-        assert job.status == 0, job.output
+        assert job.status == 0 and must_say in job.output, job.output
         return job.output
 
     def suite(self, ranks, arrays, tests, folder, limit, **settings):
@@ -84,7 +84,7 @@ class Trial:
         """The limit of each, and its parts, which run side by side. With the limits, all end within 7.5 minutes."""
         part, benchmark = functools.partial, jobs.ROOT / "scripts" / "benchmark_gpu.py"
         basics = {
-            "Doctor": part(self.program, 2, ["-m", "refcomm", "doctor"]),
+            "Doctor": part(self.program, 2, ["-m", "refcomm", "doctor"], must_say="in host and GPU memory"),
             "Values on CuPy": part(self.suite, 2, "cupy", VALUES),
             "Values on CUDA torch": part(self.suite, 2, "cuda-torch", VALUES),
             "Streams": part(self.suite, 2, "cupy", STREAMS),

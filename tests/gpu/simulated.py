@@ -21,6 +21,7 @@ class _Thread(threading.local):
     def __init__(self):
         # `device` is None while the thread has no context.
         self.device, self.streams, self.entered = None, {}, collections.defaultdict(list)
+        self.has_launched_on = set()
 
 
 _FIRST_CONTEXT = 1000
@@ -31,6 +32,8 @@ _second_device = {}
 # The devices on which this process has made a context.
 contexts = set()
 has_compiler = True
+# The status of a GPU that has failed.
+failure = 0
 statistics = collections.Counter()
 # Added to real addresses. Setting it to 0 lets a real MPI play one that is CUDA-aware.
 offset = 1 << 55
@@ -152,15 +155,6 @@ class Event:
         if not is_finalizing():
             _touch()
 
-    @property
-    def done(self):
-        """Asking once is not waiting."""
-        _touch()
-        if self.asked:
-            self.synchronize()
-        self.asked = True
-        return self.stream.ran >= self.position
-
     def synchronize(self):
         _touch()
         self.stream.run_until(self.position)
@@ -171,6 +165,20 @@ def eventRecord(event, stream):
     event.stream, event.asked = stream_at(stream), False
     assert event.device == event.stream.device_id, "the event is not of the stream's device"
     event.position = event.stream.queued
+
+
+def eventQuery(event):
+    """Asking once is not waiting."""
+    _touch()
+    if (event := _events[event]).asked:
+        event.synchronize()
+    event.asked = True
+    return failure or (0 if event.stream.ran >= event.position else 600)
+
+
+def check_status(status):
+    if status:
+        raise RuntimeError(f"CUDA error {status}")
 
 
 class Device:
@@ -248,7 +256,11 @@ def _launch(work, *operands):
     """A kernel."""
     if not has_compiler:
         raise RuntimeError('Failure finding "libnvrtc.so"')
-    if any(one.device.id != _touch() for one in operands if isinstance(one, ndarray)):
+    # As in CuPy, only a thread's first kernel on a device makes sure of a context.
+    if getDevice() not in _thread.has_launched_on:
+        _thread.has_launched_on.add(_touch())
+    assert ctxGetCurrent(), "a kernel was launched without a context"
+    if any(one.device.id != getDevice() for one in operands if isinstance(one, ndarray)):
         raise ValueError("the array is not on the current device")
     get_current_stream().add(work)
 
@@ -312,6 +324,7 @@ class ndarray:
         return {"version": 3, "data": (self.data.ptr, False), "stream": get_current_stream().ptr or 1, **layout}
 
     def __dlpack_device__(self):
+        _touch()
         return 2, self.device.id
 
     def __getitem__(self, key):

@@ -87,6 +87,16 @@ dist.barrier()
     assert job.status == 0 and "libnvrtc" in job.output and "cupy-cuda13x[ctk]" in job.output, job.output
 
 
+def test_a_failed_gpu_is_an_error_and_no_wait(tmp_path):
+    program = """
+dist.init_process_group()
+array = cupy.asarray(np.ones(4))
+cupy.failure = 700 * dist.get_rank()
+dist.all_reduce(array)
+"""
+    assert [culprits for _, culprits in jobs.findings_of(run(2, program, tmp_path), "CUDA error 700")] == [[1]]
+
+
 def of_mpich(answer):
     """MPICH 3.4, with its assertion."""
     return f"""int MPIX_GPU_query_support(int kind, int *is_supported) {{ *is_supported = {answer}; return 0; }}

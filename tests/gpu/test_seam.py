@@ -13,7 +13,7 @@ CUPY_NAMES = {
     "cupy": "ndarray empty",
     "cupy.cuda": "Stream Event Device UnownedMemory MemoryPointer PinnedMemory PinnedMemoryPointer get_current_stream",
     "cupy.cuda.runtime": "eventRecord memcpyAsync getDeviceCount getDevice setDevice pointerGetAttributes "
-    "deviceSynchronize",
+    "deviceSynchronize eventQuery check_status",
     "cupy.cuda.driver": "ctxGetCurrent ctxSetCurrent",
 }
 ARRAY = "type('Array', (), {'__cuda_array_interface__': dict(version=3, data=(8, False), shape=(1,), typestr='<f4')})()"
@@ -48,7 +48,7 @@ def test_the_simulation_has_cupys_signatures():
     for name in ("memcpyHostToDevice", "memcpyDeviceToHost"):
         assert getattr(simulated, name) == getattr(cupy.cuda.runtime, name)
     members = {
-        cupy.cuda.Event: "done synchronize",
+        cupy.cuda.Event: "synchronize",
         cupy.cuda.Device: "use synchronize __enter__",
         cupy.cuda.Stream: "__enter__ use",
     }

@@ -60,7 +60,7 @@ def test_the_record_notes_the_device():
 
 def test_a_pending_call_keeps_its_array_alive(size):
     total = oracle.Held(np.zeros(100_000))
-    share = oracle.Held(np.ones(100_000 * size), library=oracle.ARRAYS).passed
+    share = oracle.Held(np.ones(100_000 * size), library="cuda-interface").passed
     work, alive = dist.reduce_scatter_single(total.passed, share, async_op=True), weakref.ref(share)
     del share
     gc.collect()
@@ -85,7 +85,7 @@ def test_a_stream_that_was_set_with_use_stays_current(async_op, size):
 
 
 @pytest.mark.parametrize("export", [lambda one: one, lambda one: Interface(one.__cuda_array_interface__, one)])
-def test_a_thread_that_has_no_device_is_left_without_one(export, async_op, size):
+def test_a_thread_that_has_chosen_no_device_stays_on_the_first(export, async_op):
     import cupy
 
     array = cupy.asarray(np.ones(200_000))
@@ -93,13 +93,17 @@ def test_a_thread_that_has_no_device_is_left_without_one(export, async_op, size)
     passed = export(array)
 
     def reduce():
-        work = dist.all_reduce(passed, async_op=async_op)
+        work = dist.all_reduce(passed, dist.ReduceOp.AVG, async_op=async_op)
         assert not work or work.wait()
-        return cupy.cuda.driver.ctxGetCurrent(), cupy.cuda.runtime.getDevice()
+        assert cupy.cuda.runtime.getDevice() == 0
+        if array.device.id:
+            assert not cupy.cuda.driver.ctxGetCurrent()
+        else:
+            array[:1] = 1
 
     with ThreadPoolExecutor(1) as thread:
-        assert thread.submit(reduce).result() == (0, 0)
-    assert (array.get() == size).all()
+        thread.submit(reduce).result()
+    assert (array.get() == 1).all()
 
 
 def test_a_call_ends_on_refcomms_thread_while_the_program_sleeps(size):
@@ -131,6 +135,10 @@ def test_a_kernel_that_is_still_running(size):
     import cupy
     import torch
 
+    # A kernel's first use takes longer than the sleep before it.
+    for warm in (torch.zeros(1000, device="cuda", dtype=torch.bfloat16), cupy.zeros(1000)):
+        warm += 1
+        dist.all_reduce(warm)
     with torch.cuda.stream(torch.cuda.Stream()):
         tensor = torch.zeros(1000, device="cuda", dtype=torch.bfloat16)
         torch.cuda._sleep(200_000_000)

@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import dataclasses
+import importlib
 import re
 import types
 
@@ -244,11 +245,11 @@ STEPS = [
 ]
 
 
-@pytest.mark.parametrize("library", ["numpy", "torch"])
+@pytest.mark.parametrize("library", ["numpy", pytest.param("torch", marks=pytest.mark.torch)])
 @pytest.mark.parametrize("seed", range(8))
 def test_random_programs(seed, library, rank, size):
     """The reference waits at once, on plain arrays. The traced function never waits."""
-    pytest.importorskip(library)
+    importlib.import_module(library)
     program = np.random.default_rng(seed).integers(0, 1000, (25, 3)).tolist()
 
     def run(pool, waits):
@@ -267,8 +268,10 @@ def test_random_programs(seed, library, rank, size):
         assert repr(graph(*inputs(round))) == repr(run(inputs(round), True))
 
 
+@pytest.mark.torch
 def test_torch_modules_and_autograd(size):
-    torch = pytest.importorskip("torch")
+    import torch
+
     layer, offset = torch.nn.Linear(4, 2).double(), torch.ones(2)
 
     def fn(x):
@@ -343,9 +346,9 @@ def test_what_cannot_be_replayed_is_refused(fn, message):
     assert type(SCALE) is type(np.zeros(1)) is np.ndarray
 
 
-@pytest.mark.parametrize("library", ["numpy", "torch"])
+@pytest.mark.parametrize("library", ["numpy", pytest.param("torch", marks=pytest.mark.torch)])
 def test_replacing_an_array_is_refused_if_the_next_run_would_read_it(library):
-    pytest.importorskip(library)
+    importlib.import_module(library)
     x, old = (oracle.LIBRARIES[library](np.ones(2)) for _ in range(2))
     state = {"w": old}
 

@@ -130,6 +130,22 @@ def test_a_buffer_that_changes_while_its_call_is_pending(call, rank, size):
         work.wait()
 
 
+@pytest.mark.gpu
+def test_a_gpu_array_that_changes_while_it_is_sent(rank, fresh):
+    import cupy
+
+    array = cupy.asarray(np.ones(100_000))
+    if rank == 0:
+        work = dist.isend(array, 1)
+        array[7:8] = 2
+    dist.barrier(fresh)
+    if rank == 0:
+        with pytest.raises(dist.BufferMisuseError, match="had its buffer changed"):
+            work.wait()
+    elif rank == 1:
+        dist.recv(array, 0)
+
+
 def test_pending_receives_that_overlap_and_those_that_only_interleave(rank):
     grid = np.zeros((4, 2))
     if rank == 1:

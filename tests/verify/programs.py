@@ -96,8 +96,7 @@ def receives_too_much():
 
 
 def receives_too_much_later():
-    # This is found once it has happened, so it must stay within malloc's padding.
-    receives(5, blocks=False)
+    receives(1000, blocks=False)
 
 
 def puts_past_the_window():

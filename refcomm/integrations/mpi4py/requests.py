@@ -13,7 +13,7 @@ from refcomm.integrations.mpi4py.calls import TrackedCall
 from refcomm.integrations.mpi4py.interceptor import Interceptor
 from refcomm.integrations.mpi4py.pending import PendingRequests, is_over, restore_status
 from refcomm.records.layout import BLOCKED, UNWATCHED
-from refcomm.transports.patching import Method, patch, renamed
+from refcomm.transports.patching import Method, original, patch, renamed
 from refcomm.verify.loans import Loan
 
 _Request, _Prequest = MPI.Request, MPI.Prequest
@@ -105,6 +105,7 @@ class _RequestWrappers:
     def several(self, method: Method, form: str, waits: bool) -> Method:
         name, pending = f"Request.{method.__name__}", self._pending
         await_request = self._await
+        complete = _by_testing_first(method) if waits and form == "all" else method
 
         def several(cls: type, requests: Any, status: Any = None) -> Any:
             if type(requests) is not list:
@@ -129,7 +130,7 @@ class _RequestWrappers:
                         if status is not None and isinstance(requests[index], _Prequest):
                             seen[index] = MPI.Status()
                         await_request(name, requests[index], taken[index], seen.get(index))
-                    result = method(cls, requests, status)
+                    result = complete(cls, requests, status)
                     for index in seen:
                         if (slot := _status_at(status, index)) is not None:
                             restore_status(seen[index], MPI._addressof(slot))
@@ -241,6 +242,19 @@ class _RequestWrappers:
         else:
             entry.note_error(error)
             entry.finish(None)
+
+
+def _by_testing_first(wait_all: Method) -> Method:
+    """For requests that are over. Open MPI 4's Waitall never returns if it begins with one that has failed."""
+    pickles = wait_all.__name__.islower()
+    test_all = original(MPI.Request, "testall" if pickles else "Testall")
+
+    def complete(cls: type, requests: Any, statuses: Any) -> Any:
+        result = test_all(cls, requests, statuses)
+        is_done, result = result if pickles else (result, result)
+        return result if is_done else wait_all(cls, requests, statuses)
+
+    return complete
 
 
 def _completed(form: str, waits: bool, result: Any, count: int) -> Sequence[int]:
