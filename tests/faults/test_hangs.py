@@ -97,8 +97,6 @@ def test_a_rank_that_ends_before_start_up_ends_the_job(start, name, way):
     # Open MPI's launcher ends such a job by itself, and names the rank.
     names_it = re.compile(r"rank 1 (has exited|died|with PID)|(@1|\]),1\]")
     assert job.wait().status != 0 and names_it.search(job.output), job.output
-        job.output
-    )
     assert "rank 0 died" not in job.output
 
 

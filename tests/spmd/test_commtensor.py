@@ -21,7 +21,6 @@ from tests.spmd import calls, oracle
 pytestmark = pytest.mark.mpi(min_size=2)
 # Other launches would show nothing more.
 two_ranks = pytest.mark.applies(MPI.COMM_WORLD.size == 2 and "REFCOMM_TOPOLOGY" not in os.environ)
-with_torch = pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="needs PyTorch")
 LATENESS = 0.01
 START = np.array([[3.0, 1.0, 2.0], [6.0, 5.0, 4.0]])
 
@@ -158,7 +157,7 @@ def test_each_route_to_a_numpy_array(route, late):
 
 
 @two_ranks
-@with_torch
+@pytest.mark.torch
 @pytest.mark.filterwarnings("ignore:To copy construct", "ignore:__array__ implementation")
 @pytest.mark.parametrize("route", routes(EITHER_LIBRARY + TORCH))
 def test_each_route_to_a_torch_tensor(route, late):
@@ -195,7 +194,7 @@ TORCH_WRITES = """
 @pytest.mark.parametrize(
     ("library", "write"),
     [("numpy", write) for write in routes(WRITES + NUMPY_WRITES)]
-    + [pytest.param("torch", write, marks=with_torch) for write in routes(WRITES + TORCH_WRITES)],
+    + [pytest.param("torch", write, marks=pytest.mark.torch) for write in routes(WRITES + TORCH_WRITES)],
 )
 def test_a_write_waits_for_a_call_that_reads(library, write, late, rank):
     tensor, whole = CommTensor(oracle.LIBRARIES[library](START.copy())), np.zeros((2, 2, 3))
@@ -207,7 +206,7 @@ def test_a_write_waits_for_a_call_that_reads(library, write, late, rank):
 
 
 @two_ranks
-@pytest.mark.parametrize("library", ["numpy", pytest.param("torch", marks=with_torch)])
+@pytest.mark.parametrize("library", ["numpy", pytest.param("torch", marks=pytest.mark.torch)])
 def test_what_does_not_wait(library, rank, side):
     """Rank 1 comes only once rank 0 is through, so a wait here would be a deadlock."""
     grid = CommTensor(oracle.LIBRARIES[library](np.ones((4, 4))))
