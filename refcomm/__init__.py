@@ -1,6 +1,8 @@
 """Collective communication with the API of torch.distributed: the right answer, or an error that names the rank.
 
 Only what `__all__` lists is public. The submodules are not.
+
+PYTEST_DONT_REWRITE: pytest takes any package with a plugin for test code, and warns if it is imported already.
 """
 
 from refcomm._version import __version__

@@ -147,8 +147,8 @@ def _absence(graph: WaitGraph, kind: str, awaited: dict[int, Wait]) -> Finding:
     subject = f"{wording.call_name(call)} on {wait.about}"
     have_died = all(rank in run.records and run.records[rank].presence == KILLED for rank in culprits)
     if kind == "exited" or have_died:
-        fate = f"{'has' if len(culprits) == 1 else 'have'} {'died' if have_died else 'exited'}"
-        head = f"{subject} cannot complete: {name_ranks(culprits)} {fate}."
+        fate = "died" if have_died else run.records[culprits[0]].ending.get("fate", "exited")
+        head = f"{subject} cannot complete: {name_ranks(culprits)} {'has' if len(culprits) == 1 else 'have'} {fate}."
     else:
         head = f"{subject} has waited {wording.duration(age)} for {name_ranks(culprits)}."
     lines = [

@@ -66,7 +66,7 @@ def find_waits(run: Run, min_age: float, fronts: Mapping[tuple[int, int], Record
                 continue
             channel = (call.group, call.peer, call.tag)
             ahead = receives_ahead[channel]
-            receives_ahead[channel] += _takes_a_message(call) and call.state == "scheduled"
+            receives_ahead[channel] += takes_a_message(call) and call.state == "scheduled"
             if call.spec.queued:
                 if (rank, call.id) not in fronts:
                     continue
@@ -88,7 +88,7 @@ def find_waits(run: Run, min_age: float, fronts: Mapping[tuple[int, int], Record
     return [*collectives.values(), *messages]
 
 
-def _takes_a_message(call: RecordedCall) -> bool:
+def takes_a_message(call: RecordedCall) -> bool:
     """A probe that the program repeats is open between its turns, when it takes nothing."""
     return call.kind == layout.RECV and not call.op.lower().endswith(("iprobe", "improbe"))
 
@@ -379,7 +379,7 @@ def _is_being_received(run: Run, rank: int, send: RecordedCall) -> bool:
     posted = sum(
         call.is_open
         and call.group == send.group
-        and _takes_a_message(call)
+        and takes_a_message(call)
         and call.tag in (send.tag, layout.ANY_TAG)
         and call.peer in (rank, layout.ANY_SOURCE)
         for call in receiver.calls

@@ -48,7 +48,8 @@ def gpu(index: int) -> Gpu:
 
 def index_of(array: Any) -> int | None:
     """The device of a CuPy array, which would ask CUDA, and so make a context, if it were asked through DLPack."""
-    return int(array.device.id) if isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ())) else None
+    is_cupys = isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
+    return int(array.device.id) if is_cupys else None
 
 
 def gpu_of(pointer: int) -> Gpu:

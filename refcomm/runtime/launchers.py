@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 import time
 from collections.abc import Mapping
@@ -33,6 +34,23 @@ _LOCAL_RANKS = (
     "LOCAL_RANK",
     "SLURM_LOCALID",
 )
+# What makes a process a rank of a job, and what tells a launcher of a scheduler's hosts. A user's tuning is neither.
+_OF_A_LAUNCH = re.compile(
+    "(PMIX?|PRTE|OMPI)_(?!MCA_|ALLOW_)|OMPI_MCA_(ess|orte_|pmix)|HYDI_|MPI_LOCAL|MPIR_CVAR_CH3_INTERFACE|(PALS|ALPS|JSM)_"
+    "|SLURM_(STEP|PROCID|LOCALID|GTIDS|CPU_BIND)"
+)
+_OF_AN_ALLOCATION = re.compile("(SLURM|PBS|LSB|FLUX|PE)_|HYDRA_(HOST_FILE|BOOTSTRAP|LAUNCHER)|I_MPI_HYDRA_")
+
+
+def without_launch(environ: Mapping[str, str], keeps_allocation: bool = False) -> dict[str, str]:
+    """For a process that is to start MPI by itself, or a job of its own."""
+    kept = {name: value for name, value in environ.items() if not _OF_A_LAUNCH.match(name)}
+    return {name: value for name, value in kept.items() if keeps_allocation or not _OF_AN_ALLOCATION.match(name)}
+
+
+def leave_launch(keeps_allocation: bool = False) -> None:
+    for name in os.environ.keys() - without_launch(os.environ, keeps_allocation).keys():
+        del os.environ[name]
 
 
 def local_rank(environ: Mapping[str, str]) -> int | None:

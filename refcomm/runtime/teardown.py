@@ -63,15 +63,18 @@ _late_handlers: list[Callable[[], None]] = []
 
 
 def after_finalizers(handler: Callable[[], None]) -> None:
-    """From an exit handler: call `handler` once Python has run the program's finalizers. No other thread lives then.
+    """From one of the handlers above: call `handler` once the program's finalizers have run, and no thread lives."""
+    if not _late_handlers:
+        # After the other handlers, which still import.
+        _handlers.append(_mark_modules)
+    _late_handlers.append(handler)
 
-    Python empties `sys.modules`, collects what has become garbage, and clears the modules that are left, the newest
+
+def _mark_modules() -> None:
+    """Python empties `sys.modules`, collects what has become garbage, and clears the modules that are left, the newest
     first. Three modules of ours call back: one as that collection begins, one after it, and one at the very end.
     Those that refcomm needs are hidden until Python has listed which to clear.
     """
-    _late_handlers.append(handler)
-    if len(_late_handlers) > 1:
-        return
     # Python's next step, which must still find every module.
     gc.collect()
     state = {name: getattr(sys, name) for name in _SYS_STATE}

@@ -119,6 +119,11 @@ class Tracker(Ring, Sites):
         self._words[index] = count = self._words[index] + change
         return count
 
+    def sent_less_received(self) -> int:
+        """Over all ranks, these add up to the messages that are under way."""
+        rows = [row for counters in self.groups.copy().values() for row in counters.channels.copy().values()]
+        return sum(self._words[row + layout.SENT_WORD] - self._words[row + layout.RECEIVED_WORD] for row in rows)
+
     def _find_row(self, counters: GroupCounters, peer: int, tag: int) -> tuple[int, bool]:
         # Once a peer's tags are pooled, a new row would miss that tag's earlier messages.
         if (row := counters.channels.get((peer, layout.OTHER_TAGS))) is not None:

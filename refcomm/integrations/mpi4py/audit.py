@@ -43,6 +43,8 @@ class Audit:
         self._all_finished = all_finished
         self.findings: list[Finding] = []
         self.warnings: list[str] = []
+        # Last collectives that only some ranks have made.
+        self.unanswered: list[str] = []
         self.misuses: list[Finding] = []
 
     def run(self) -> None:
@@ -110,7 +112,7 @@ class Audit:
 
     def _compare_page(self, name: str, page: int, texts: dict[int, bytes | None], views: dict[int, _Summary]) -> bool:
         """Whether anything was found."""
-        counters, first = self._groups[name].counters, page * PAGE + 1
+        counters, first = self._groups[name].counters, self._groups[name].history.forgotten + page * PAGE + 1
         if None in texts.values():
             if len({view.calls for view in views.values()}) > 1 or any(v.pages[page].lenient for v in views.values()):
                 return False
@@ -138,7 +140,7 @@ class Audit:
         ahead = [rank for rank, sides in calls.items() if len(sides) > common]
         if ahead and self._all_finished:
             extra = calls[ahead[0]][common]
-            self.warnings.append(
+            self.unanswered.append(
                 f"{name_ranks(ahead)} made {extra.spec.op} #{first + common} on {counters.about} at "
                 f"{place(extra.site)}, and {name_ranks([rank for rank in calls if rank not in ahead])} never did."
                 + _parting(views)
@@ -185,7 +187,9 @@ def _paired_runs(sent: Flow, received: Flow) -> Iterator[tuple[Any, Any]]:
     """The type, line and layout of sends, each with those of the receives that took them, as far as that is known."""
     if sent.in_order and received.in_order and sent.since == received.since:
         limit = min(sent.known_until, received.known_until)
-        for number in sorted({run[0] for run in (*sent.runs, *received.runs) if run[0] <= limit}):
+        # A flow begins anew after each comparison, and a message may have been under way then.
+        start = max(sent.runs[0][0], received.runs[0][0])
+        for number in sorted({run[0] for run in (*sent.runs, *received.runs) if start <= run[0] <= limit}):
             one, other = ([run for run in flow.runs if run[0] <= number][-1][1:] for flow in (sent, received))
             yield one, other
 

@@ -130,6 +130,24 @@ class Communicators:
         for flow in (*group.outbound.copy().values(), *group.inbound.copy().values()):
             flow.settle()
 
+    def settled(self) -> dict[str, Communicator]:
+        """The groups that are to be compared. A rank that has missed calls has none, and then no rank compares them."""
+        groups = {} if self._tracker.missed else self.audited.copy()
+        for group in groups.values():
+            if not group.counters.closed:
+                self.settle(group)
+        return groups
+
+    def forget_history(self) -> None:
+        """All ranks have compared it, and go on."""
+        self._store.clear()
+        self.audited = {name: group for name, group in self.audited.copy().items() if not group.counters.closed}
+        self._freed_flows = 0
+        for group in self.audited.copy().values():
+            group.history.forget()
+            group.outbound.clear()
+            group.inbound.clear()
+
     def doubt(self, group: Communicator) -> None:
         group.is_uncertain = True
         self._tracker.doubt(group.counters)

@@ -66,6 +66,9 @@ class PageStore:
             self._room -= len(text) + 100
         return self._texts[text]
 
+    def clear(self) -> None:
+        self._texts, self._room = {}, _TEXT_BUDGET
+
 
 def unpack(text: bytes) -> list[agreement.Side]:
     sides, numbers = pickle.loads(zlib.decompress(text))
@@ -76,7 +79,7 @@ def unpack(text: bytes) -> list[agreement.Side]:
 class CallHistory:
     """One group's collectives on one rank. The hot path only appends to `recent`."""
 
-    __slots__ = ("_last", "_store", "calls", "last_meeting", "pages", "recent", "texts")
+    __slots__ = ("_last", "_store", "calls", "forgotten", "last_meeting", "pages", "recent", "texts")
 
     def __init__(self, store: PageStore) -> None:
         self._store = store
@@ -84,7 +87,8 @@ class CallHistory:
         self._last: list[Origin] = []
         self.pages: list[Page] = []
         self.texts: list[bytes | None] = []
-        self.calls = 0
+        # The first `forgotten` of the calls have been compared, and the pages begin after them.
+        self.calls = self.forgotten = 0
         # The number of the last call that cannot have ended without every other rank.
         self.last_meeting = 0
 
@@ -101,6 +105,10 @@ class CallHistory:
             self._last = origins.copy() if len(origins) == PAGE else []
         self.calls += len(origins)
         origins.clear()
+
+    def forget(self) -> None:
+        """Once the last page has been turned and compared."""
+        self.pages, self.texts, self._last, self.forgotten = [], [], [], self.calls
 
     def _summarise(self, origins: list[Origin]) -> None:
         counts = Counter(origins)

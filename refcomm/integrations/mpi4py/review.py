@@ -39,12 +39,7 @@ class Review:
     def compare_calls(self, groups: Communicators) -> bool:
         """Whether any ranks disagreed."""
         tracker = self._tracker
-        # A rank that has missed calls leaves its groups out, and then no rank compares them.
-        audited = {} if tracker.missed else groups.audited.copy()
-        for group in audited.values():
-            if not group.counters.closed:
-                groups.settle(group)
-        audit = Audit(self._comm, audited, self.all_finished)
+        audit = Audit(self._comm, groups.settled(), self.all_finished)
         audit.run()
         findings = self._first(audit.findings, _FINDINGS_SHOWN)
         misuses = list({misuse.topic: misuse for misuse in self._first(audit.misuses, _WARNINGS_SHOWN)}.values())
@@ -53,7 +48,7 @@ class Review:
         elif self._speaks:
             for misuse in misuses:
                 self._run.watchdog.suspect(misuse)
-        warnings = self._first(audit.warnings, _WARNINGS_SHOWN)
+        warnings = self._first(audit.warnings + audit.unanswered, _WARNINGS_SHOWN)
         if findings:
             tracker.keep_verdicts(finding.to_stored_json() for finding in findings)
         if findings and self._speaks and not tracker.failures:

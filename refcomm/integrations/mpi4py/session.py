@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import os
 
+from mpi4py import MPI
+
+from refcomm.analysis.finding import Finding
 from refcomm.analysis.wording import WHY_MISSED
 from refcomm.config import Settings
 from refcomm.core.progress import keep_for_ever
+from refcomm.integrations.mpi4py.audit import Audit
 from refcomm.integrations.mpi4py.check import CallCheck
 from refcomm.integrations.mpi4py.inspector import Inspector
 from refcomm.integrations.mpi4py.interceptor import Interceptor
@@ -23,7 +27,9 @@ from refcomm.runtime.interception import Interception
 from refcomm.runtime.launch import Launch
 from refcomm.tracker.closing import close_record
 from refcomm.tracker.entries import CallRecord
+from refcomm.transports.base import Request
 from refcomm.transports.channel import MpiChannel
+from refcomm.transports.patching import original
 from refcomm.watchdog.threads import is_own_thread
 
 _MISSED = (
@@ -32,11 +38,17 @@ _MISSED = (
 )
 
 
+class _Unrecorded(MPI.Intracomm):
+    """For refcomm's own calls while the program's are still tracked."""
+
+    Ibarrier, allgather, alltoall = (original(MPI.Comm, name) for name in ("Ibarrier", "allgather", "alltoall"))
+
+
 class Session(Interception):
     def __init__(self, launch: Launch, settings: Settings) -> None:
         super().__init__(launch.identity, settings, MpiChannel(launch.watchdogs), launch.threaded)
         self.hosts = launch.hosts
-        self._comm = launch.parent
+        self._comm = _Unrecorded(launch.parent)
         launch.team.close()
         self.interceptor = Interceptor(self.tracker, settings.timeout, "lines" in settings.verify)
         self.pending = PendingRequests()
@@ -73,6 +85,30 @@ class Session(Interception):
     def go_on_alone(self) -> None:
         self.log.go_on_alone()
         self.watchdog.go_on_alone()
+
+    def meet(self) -> Request:
+        return self._comm.Ibarrier()
+
+    def review_so_far(self) -> tuple[list[Finding], list[str], bool]:
+        """Compare the calls since the last time, once all ranks have met.
+
+        Gives this rank's share of the findings and of the collectives that only some ranks have made, and whether later
+        calls can be compared too.
+        """
+        groups = self.interceptor.groups
+        audit = Audit(self._comm, settled := groups.settled(), all_finished=True)
+        audit.run()
+        groups.forget_history()
+        are_errors = "buffers" in self.settings.verify
+        for misuse in () if are_errors else audit.misuses:
+            self.watchdog.suspect(misuse)
+        is_uncertain = any(group.is_uncertain and not group.counters.closed for group in settled.values())
+        return audit.findings + audit.misuses * are_errors, audit.unanswered, not (is_uncertain or audit.warnings)
+
+    def has_message(self) -> bool:
+        """A probe that finds nothing also drives MPI's progress, so a second one may."""
+        probe = original(MPI.Comm, "Iprobe")
+        return any(probe(comm) or probe(comm) for comm, _ in self.interceptor.groups.live())
 
     def release(self) -> None:
         self.tracker.note(leaving=True, closing=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import multiprocessing
 import os
-import re
 import resource
 import signal
 import tempfile
@@ -15,15 +14,12 @@ import numpy as np
 
 from refcomm.api.gpus import select_gpu
 from refcomm.buffers import cuda
+from refcomm.runtime.launchers import leave_launch
 from refcomm.transports.startup import start_mpi
 
 # Whether it worked, or None if it could not be tried; and what happened.
 Outcome = tuple[bool | None, str]
 
-# With these, the child would join the job in its parent's place. The user's tuning of MPI stays.
-_OF_THE_LAUNCH = re.compile(
-    "(PMIX?|PRTE|HYDRA|SLURM|PALS|ALPS|FLUX|JSM)_|MPI_LOCAL|OMPI_(?!MCA_|ALLOW_)|OMPI_MCA_(ess|orte|pmix)"
-)
 # Enough to leave the path that MPI keeps for small messages.
 _ELEMENTS = 1 << 17
 
@@ -56,8 +52,8 @@ def _try(news: Connection, scratch: str, limit: float) -> None:
         arrays = gpu.from_host(values), gpu.from_host(np.zeros_like(values))
 
     news.send((None, "not tried: MPI does not start without its launcher"))
-    for name in filter(_OF_THE_LAUNCH.match, list(os.environ)):
-        del os.environ[name]
+    # Or it would join the job in its parent's place.
+    leave_launch()
     os.environ["TMPDIR"] = scratch
     start_mpi()
     mpi = importlib.import_module("mpi4py.MPI")

@@ -21,6 +21,7 @@ from refcomm.buffers import cuda
 from refcomm.config import NO_TIMEOUT, Settings
 from refcomm.records.folder import record_path
 from refcomm.records.writer import RecordWriter
+from refcomm.runtime.installation import loaded_library
 from refcomm.runtime.launchers import refuse_split_world
 from refcomm.runtime.world import current
 from refcomm.tools.doctor import facts as steps
@@ -121,10 +122,11 @@ class Examiner:
         os.environ["MPI4PY_RC_INITIALIZE"] = "0"
         with contextlib.suppress(ImportError, OSError, RuntimeError):
             self._mpi = importlib.import_module("mpi4py.MPI")
-        surroundings.note_installation(facts, surroundings.loaded_library() if self._mpi else None)
         if mpi := self._mpi:
             facts.vendor, version = mpi.get_vendor()
             facts.mpi_version = ".".join(map(str, version))
+        surroundings.note_installation(facts, loaded_library() if mpi else None)
+        if mpi:
             levels = {name: getattr(mpi, f"THREAD_{name.upper()}") for name in _THREAD_LEVELS}
             self._enter(steps.INIT)
             # What importing mpi4py would have asked for.

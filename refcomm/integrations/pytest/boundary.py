@@ -1,0 +1,61 @@
+"""What the ranks do together at the end of a test: they meet, and compare what the test has left behind."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+from refcomm.analysis.finding import ERRORS
+from refcomm.integrations.pytest.stream import Stream, polling
+from refcomm.records.model import Json
+from refcomm.runtime.interception import Interception
+from refcomm.runtime.world import current
+from refcomm.transports.startup import start_mpi
+from refcomm.watchdog.threads import count_user_threads
+
+if TYPE_CHECKING:
+    from refcomm.integrations.mpi4py.session import Session
+
+
+class Boundary:
+    """Starts MPI, unless importing the tests has."""
+
+    def __init__(self, events: Stream) -> None:
+        start_mpi()
+        if Interception.on_mpi is None:
+            raise RuntimeError("MPI was started where refcomm cannot see it, so no test could be tracked")
+        self._session, self._events = cast("Session", Interception.on_mpi), events
+        self._torch_calls = 0
+
+    def introduction(self) -> Json:
+        maps = Path("/proc/self/maps").read_text(errors="replace")
+        files = {line.split()[-1] for line in maps.splitlines()}
+        of_mpi = [
+            path for path in files if path.startswith(("/dev/shm/mpich_", "/dev/shm/sm_segment", "/dev/shm/vader_"))
+        ]
+        return {"rank": self._session.rank, "size": len(self._session.hosts), "shared_files": of_mpi}
+
+    def meet(self) -> None:
+        """The controller is told first, since only it can see that another rank will never come."""
+        self._events.send({"meets": {"has_threads": count_user_threads() > 1}})
+        if sys.modules["mpi4py.MPI"].Is_finalized():
+            raise RuntimeError("the test has finalized MPI, which its ranks still need")
+        barrier = self._session.meet()
+        next(filter(None, (barrier.Test() for _ in polling())))
+
+    def review(self) -> Json:
+        """Reading the records is too slow for every test, so this says whether they may have more to show."""
+        session = self._session
+        self.meet()
+        findings, unanswered, is_comparable = session.review_so_far()
+        trackers = [session.tracker, *([current.runtime.tracker] if current.runtime else [])]
+        calls, self._torch_calls = self._torch_calls, session.tracker.calls if session.torch else 0
+        return {
+            "findings": [f"{ERRORS[finding.kind]}: {finding.message}" for finding in findings],
+            "unanswered": unanswered,
+            "is_spoilt": not is_comparable or any(tracker.failures for tracker in trackers),
+            "has_message": session.has_message(),
+            "in_flight": sum(tracker.sent_less_received() for tracker in trackers),
+            "wants_a_look": calls != self._torch_calls or any(tracker.open_entries() for tracker in trackers),
+        }

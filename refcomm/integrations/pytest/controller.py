@@ -1,0 +1,195 @@
+"""The part in pytest's own process: keeps a job for each number of ranks, and runs the tests on them."""
+
+from __future__ import annotations
+
+import re
+import sys
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Generator
+from functools import partial
+from typing import Any
+
+import pytest
+
+from refcomm.integrations.pytest import coverage_data, reports
+from refcomm.integrations.pytest.attempt import Attempt, has_raised
+from refcomm.integrations.pytest.cases import Case, case_of, is_not_to_run
+from refcomm.integrations.pytest.job import Job
+from refcomm.integrations.pytest.launcher import LaunchError
+
+NAME = "refcomm-controller"
+# Importing a project on more ranks than cores takes a while, however short a test's own limit is.
+_TO_START, _TO_STOP = 60.0, 10.0
+
+
+def take_control(config: pytest.Config) -> None:
+    if not any(map(config.pluginmanager.has_plugin, (NAME, "refcomm-rank"))):
+        config.pluginmanager.register(Controller(config), NAME)
+
+
+class Controller:
+    def __init__(self, config: pytest.Config, collects: bool = True) -> None:
+        """Unless this process `collects`, the ranks do, from its arguments."""
+        self._config, self._collects = config, collects
+        # For each test that is for ranks, in order: its case, or what is wrong with its marker.
+        self.cases: dict[pytest.Item, Case | str] = {}
+        self._following: dict[pytest.Item, Case] = {}
+        self._jobs: dict[int, Job] = {}
+        self._cannot_start: dict[int, LaunchError] = {}
+
+    def pytest_unconfigure(self) -> None:
+        for job in self._jobs.values():
+            job.kill()
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, Any, Any]:
+        """Inside pytest-cov's, which must find the ranks' data when it reports."""
+        for item in session.items if self._collects else ():
+            try:
+                if (case := case_of(item)) and not is_not_to_run(item):
+                    self.cases[item] = case
+            except (TypeError, ValueError, pytest.fail.Exception) as error:
+                self.cases[item] = str(error)
+        later: dict[int, Case] = {}
+        for item, planned in reversed(self.cases.items()):
+            if isinstance(planned, Case):
+                self._following |= {item: later[planned.size]} if planned.size in later else {}
+                later[planned.size] = planned
+        try:
+            return (yield)
+        finally:
+            for size in list(self._jobs):
+                self._stop(size, "", self._config.getoption("ranks_timeout"))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+        if (case := self.cases.get(item)) is None:
+            return None
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        try:
+            made = self._refuse(item, case) if isinstance(case, str) else self._run(item, case, nextitem)
+        except (LaunchError, pytest.fail.Exception) as error:
+            # The second is another plugin's time limit.
+            made = self._refuse(item, str(error))
+        # Earlier tests of this process have kept their fixtures for this one.
+        left = pytest.CallInfo.from_call(partial(item.session._setupstate.teardown_exact, nextitem), "teardown")
+        if left.excinfo and made[-1].passed:
+            made[-1] = pytest.TestReport.from_item_and_call(item, left)
+        for report in made:
+            item.ihook.pytest_runtest_logreport(report=report)
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        return True
+
+    def job(self, size: int) -> Job:
+        if size in self._cannot_start:
+            raise self._cannot_start[size]
+        if size not in self._jobs:
+            try:
+                self._jobs[size] = self._launch(size)
+                self._jobs[size].wait_until_ready(max(_TO_START, self._config.getoption("ranks_timeout")))
+            except BaseException as error:
+                self._kill(size)
+                self._cannot_start |= {size: error} if isinstance(error, LaunchError) else {}
+                raise
+        return self._jobs[size]
+
+    def _launch(self, size: int) -> Job:
+        config = self._config
+        files = [str(item.path) for item, case in self.cases.items() if isinstance(case, Case) and case.size == size]
+        orders = {
+            "arguments": list(map(str, config.invocation_params.args)),
+            "cwd": str(config.invocation_params.dir),
+            "path": sys.path,
+            "files": list(dict.fromkeys(files)) if self._collects else None,
+            "coverage": coverage_data.settings(),
+        }
+        folder = config._tmp_path_factory.mktemp(f"ranks-{size}-")  # type: ignore[attr-defined]
+        return Job(folder, size, config.getoption("ranks_launcher"), orders)
+
+    def _refuse(self, item: pytest.Item, why: str) -> list[pytest.TestReport]:
+        return [reports.plain_report(item, "setup", why), reports.plain_report(item, "teardown")]
+
+    def _next_for(self, item: pytest.Item, case: Case, nextitem: pytest.Item | None) -> str | None:
+        """The test that these ranks will run next: None if there is none, and empty if that is not known."""
+        if not hasattr(self._config, "workerinput"):
+            return self._following[item].key if item in self._following else None
+        # xdist tells a worker only of its next test.
+        following = self.cases.get(nextitem) if nextitem else None
+        return (
+            following.key if isinstance(following, Case) and following.size == case.size else "" if nextitem else None
+        )
+
+    def _run(self, item: pytest.Item, case: Case, nextitem: pytest.Item | None) -> list[pytest.TestReport]:
+        if (job := self._jobs.get(case.size)) and (job.status is not None or job.expects not in ("", case.key)):
+            self._stop(case.size, item.nodeid)
+        job, began = self.job(case.size), time.time()
+        job.expects = self._next_for(item, case, nextitem)
+        job.commands.send({"test": case.key, "next": job.expects})
+        attempt = Attempt(job, self._config)
+        shows_output = self._config.getoption("capture") == "no"
+        try:
+            attempt.follow(case.timeout, partial(_show_output, job) if shows_output else tuple)
+            may_go_on = attempt.is_complete and attempt.review()
+            sections = self._sections(job, attempt)
+        except BaseException:
+            self._kill(case.size)
+            raise
+        made = reports.merge(item, attempt, case.xfail)
+        if not attempt.is_complete:
+            made[-2].start, made[-2].stop, made[-2].duration = began, time.time(), time.time() - began
+        for report in made:
+            report.sections += sections
+        for module, name, *details in attempt.warnings:
+            self._warn(item.nodeid, getattr(sys.modules.get(module), name, UserWarning), *details)
+        has_failed = any(has_raised(report) for own in attempt.reports.values() for report in own)
+        if not attempt.is_complete:
+            self._kill(case.size)
+        elif has_failed or not may_go_on or job.expects is None:
+            self._stop(case.size, item.nodeid if may_go_on and not has_failed else None)
+        return made
+
+    def _sections(self, job: Job, attempt: Attempt) -> reports.Sections:
+        texts: dict[str, dict[int, str]] = defaultdict(dict)
+        for rank, process in enumerate(job.ranks):
+            texts["Captured stdout"][rank], texts["Captured stderr"][rank] = (
+                process.stdout.text(),
+                process.stderr.text(),
+            )
+            for title, text in attempt.reports[rank][-1].sections if attempt.reports[rank] else ():
+                texts[title][rank] = text
+        log = job.log.text(whole_lines=True)
+        attempt.warnings += [["pytest", "PytestWarning", text] for text in _warnings_in(log)]
+        return reports.folded_sections(texts) + [("The launcher's output", log)] * bool(log and attempt.is_unexplained)
+
+    def _stop(self, size: int, nodeid: str | None, limit: float = _TO_STOP) -> None:
+        """Trouble is a warning under `nodeid`. Without one it is to be expected."""
+        job = self._jobs[size]
+        if not job.stop(limit) and nodeid is not None:
+            text = (job.log.text() + job.ranks[0].stderr.text()).strip()
+            self._warn(nodeid, pytest.PytestWarning, f"the {size} ranks did not exit cleanly.\n{text}")
+        self._kill(size)
+
+    def _kill(self, size: int) -> None:
+        if job := self._jobs.pop(size, None):
+            job.kill()
+            coverage_data.merge(job.folder)
+
+    def _warn(self, nodeid: str, kind: type[Warning], text: str, filename: str = "refcomm", line: int = 0) -> None:
+        message = warnings.WarningMessage(text, kind, filename, line)
+        self._config.hook.pytest_warning_recorded.call_historic(
+            kwargs={"warning_message": message, "nodeid": nodeid, "when": "runtest", "location": None}
+        )
+
+
+def _show_output(job: Job) -> None:
+    for rank, process in enumerate(job.ranks):
+        for stream, own in ((process.stdout, sys.stdout), (process.stderr, sys.stderr)):
+            for line in stream.text(whole_lines=True).splitlines():
+                print(f"rank {rank}: {line}", file=own, flush=True)
+
+
+def _warnings_in(log: str) -> list[str]:
+    """Such as a suspicion, which the host monitor prints."""
+    return re.findall(r"^refcomm: warning: (.*(?:\n  .*)*)", log, re.MULTILINE)

@@ -1,0 +1,131 @@
+"""What a job's records say of a test. To the analysis, a rank that is through with the test has exited."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+
+from refcomm.analysis import history, wording
+from refcomm.analysis.activity import detail_lines, rank_state
+from refcomm.analysis.diagnosis import diagnose
+from refcomm.analysis.graph import WaitGraph
+from refcomm.analysis.stalls import explain
+from refcomm.analysis.waits import is_intercepted, takes_a_message
+from refcomm.monitor.verdicts import may_fail_early
+from refcomm.ranks import name_ranks
+from refcomm.records import layout
+from refcomm.records.folder import UnreadableRun, children, load_run
+from refcomm.records.model import Record, RecordedCall, Run
+from refcomm.tracker.failure import report, verdict_text
+
+# Younger waits are how healthy tests look.
+STALL_AGE = 0.25
+# A group with so short a timeout raises by itself in good time, and the test may be about that.
+_SHORT_TIMEOUT = 10.0
+
+
+class Records:
+    """A job has one run for its MPI calls, and one more for each `init_process_group`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._seen: set[Path] = set()
+        self._ended: set[Path] = set()
+
+    def has_new_runs(self) -> bool:
+        # The first is the job's own.
+        return len(self._seen.union(children(self.folder))) > max(1, len(self._seen))
+
+    def stall(self, through: Mapping[int, str]) -> str | None:
+        """The verdict if some rank waits for one that is `through`, each with how it has left the test."""
+        for run in self._runs(through):
+            graph = WaitGraph(run, STALL_AGE)
+            lost = [wait for wait in graph.waits if wait.lost and may_fail_early(graph, wait)]
+            lost = [wait for wait in lost if all(call.mode != layout.BOUNDED for call in wait.calls.values())]
+            if lost := [wait for wait in lost if wait.group.timeout > _SHORT_TIMEOUT]:
+                return report(explain(graph, lost), None)
+        return None
+
+    def waits(self) -> dict[int, str]:
+        """The ranks that have been waiting for a while, each with its call."""
+        return {
+            rank: f"{wording.call_name(call)} {wording.site_text(call.site)}"
+            for run in self._runs()
+            for rank, record in run.records.items()
+            for call in record.calls
+            if call.is_open and call.mode != layout.UNWATCHED and record.age(call) >= STALL_AGE
+        }
+
+    def cause_of_the_end(self) -> tuple[bool, str]:
+        """For a job that has ended in the middle of a test: whether the cause is unknown, and the verdict."""
+        verdicts = [
+            (findings[0].kind == "unknown", "\n".join(verdict_text(finding, None) for finding in findings[:3]))
+            for run in self._runs()
+            if (findings := diagnose(run))
+        ]
+        return min(verdicts, key=lambda verdict: verdict[0], default=(True, ""))
+
+    def overdue(self, timeout: float, through: Mapping[int, str]) -> str:
+        """What each rank is doing, for a test that is out of time."""
+        head, runs, waits = f"timeout after {wording.duration(timeout)}", list(self._runs()), self.waits()
+        if not runs:
+            return f"{head}, and there are no records."
+        run = runs[-1]
+        busy = [rank for rank in run.records if rank not in waits and rank not in through]
+        texts = {rank: rank_state(run, rank) for rank in busy}
+        texts |= {rank: f"waiting in {call}" for rank, call in waits.items()} | dict(through)
+        head += f": {name_ranks(busy)} {'is' if len(busy) == 1 else 'are'} still running." if busy else "."
+        return "\n".join([head, *wording.folded_lines(texts), *detail_lines(run, busy)])
+
+    def loose_ends(self, have_messages: Collection[int]) -> tuple[list[str], list[str]]:
+        """After a test: its faults, and the requests that it has left pending. `have_messages` is what MPI says."""
+        faults, pending = [], {}
+        for run in self._runs():
+            for rank, record in run.records.items():
+                if call := next(filter(_could_take_a_later_call, record.calls), None):
+                    pending[rank] = f"{wording.call_name(call)} {wording.site_text(call.site)}"
+                elif not record.missed:
+                    record.state |= {"ending": {"how": "finished"}, "unreceived": True}
+            if is_intercepted(run):
+                # The ranks have compared their MPI calls, and these are PyTorch's.
+                faults += [verdict_text(finding, None) for finding in history.find_mismatches(run)[:1]]
+                _keep_the_unreceived(run, have_messages)
+            faults += [finding.message for finding in history.find_unreceived(run)]
+        return faults, wording.folded_lines(pending)
+
+    def _runs(self, through: Mapping[int, str] | None = None) -> Iterator[Run]:
+        """Oldest first. One that all ranks have left is given once."""
+        for folder in sorted(set(children(self.folder)) - self._ended, key=_start_of):
+            with contextlib.suppress(UnreadableRun):
+                run = load_run(folder)
+                self._seen.add(folder)
+                if len(run.records) == run.world_size and all(one.has_exited for one in run.records.values()):
+                    self._ended.add(folder)
+                for rank, how in (through or {}).items():
+                    if rank in run.records and not run.records[rank].has_exited:
+                        run.records[rank].state["ending"] = {"how": "finished", "by": how, "fate": "left the test"}
+                yield run
+
+
+def _start_of(folder: Path) -> int:
+    return folder.stat().st_mtime_ns
+
+
+def _could_take_a_later_call(call: RecordedCall) -> bool:
+    return call.is_open and (call.kind == layout.COLLECTIVE or takes_a_message(call))
+
+
+def _keep_the_unreceived(run: Run, have_messages: Collection[int]) -> None:
+    """Counters miss a receive that has failed, so MPI has the last word. It cannot be asked of a freed communicator."""
+
+    def may_have_one(receiver: Record | None, group: str) -> bool:
+        if receiver is None or group not in receiver.groups:
+            return False
+        has_failed = any(call.state == "failed" for call in receiver.calls)
+        return not has_failed if receiver.groups[group].closed else receiver.rank in have_messages
+
+    for record in run.records.values():
+        for (group, target), tags in record.channels.items():
+            if not may_have_one(run.records.get(target), group):
+                tags.update({tag: (0, received) for tag, (_, received) in tags.items()})
