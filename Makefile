@@ -5,7 +5,7 @@ VENV := .venv$(if $(filter auto,$(MPI)),,-$(MPI))
 PY := $(CURDIR)/$(VENV)/bin/python
 MPIEXEC = PYTHON=$(PY) timeout 600 scripts/mpiexec
 # The fault tests mostly sleep, so several run at once. The SPMD launches keep the processors busy.
-SIDE_BY_SIDE := -n 4 --ignore tests/test_spmd.py
+SIDE_BY_SIDE := -n 4 --dist loadgroup --ignore tests/test_spmd.py
 
 # The tests start Python thousands of times, and compiling refcomm each time would take minutes.
 unexport PYTHONDONTWRITEBYTECODE
@@ -18,13 +18,13 @@ FENICS := $(CURDIR)/.venv-fenics-$(LIBRARIES_MPI)
 # Other MPIs, Pythons and NumPys, each in an environment of its own.
 MATRIX := openmpi-4.1 oldest newest ucc-1.5
 MATRIX_FAULTS = $(patsubst %,tests/faults/test_%.py,deadlocks disagreement exits finalizers monitored_barrier) \
-	tests/intercept tests/verify/test_mpi4py.py tests/doctor/test_jobs.py
+	tests/intercept tests/plugin/test_verdicts.py tests/plugin/test_launch.py tests/verify/test_mpi4py.py tests/doctor/test_jobs.py
 MATRIX_ENV := $(CURDIR)/.venv-matrix-
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 
 .PHONY: demo test test-extended test-ucc test-gpu test-torch test-torch-watched test-frameworks test-outside test-slurm test-hosts
 .PHONY: gpu-wheels test-matrix test-libraries test-fenics test-libraries-outside bench-libraries
-.PHONY: lint coverage bench-ways bench bench-ucc bench-costs bench-steps bench-verify bench-torch campaign clean
+.PHONY: lint coverage bench-ways bench bench-ucc bench-costs bench-steps bench-pytest bench-verify bench-torch campaign clean
 
 demo: $(VENV)/.base
 	$(PY) examples/demo.py
@@ -87,6 +87,7 @@ test-frameworks: $(VENV)/.test
 
 test-outside: $(VENV)/.test
 	$(PY) scripts/run_outside_programs.py
+	$(PY) -m pytest -q --no-skips tests/plugin/on_outside.py
 
 test-libraries: $(LIBRARIES)/.test
 	$(LIBRARIES)/bin/python -m pytest -q --no-skips -n 3 tests/native/on_libraries.py $(PYTEST_ARGS)
@@ -141,6 +142,9 @@ bench-costs: $(VENV)/.test
 
 bench-steps: $(VENV)/.test
 	GLOO_SOCKET_IFNAME=lo $(BENCH) scripts/benchmark_steps.py
+
+bench-pytest: $(VENV)/.test
+	$(PY) scripts/benchmark_pytest.py
 
 bench-verify: $(VENV)/.base
 	$(BENCH) scripts/benchmark_verify.py

@@ -14,7 +14,7 @@ pytest.register_assert_rewrite(
     "tests.watch.harness",
 )
 
-EXTENDED = ("tests/pytorch/", "tests/watch/", "tests/gpu/", "tests/test_docs.py")
+EXTENDED = ("tests/pytorch/", "tests/watch/", "tests/gpu/", "tests/plugin/test_libraries.py", "tests/test_docs.py")
 
 
 def pytest_addoption(parser):
@@ -22,6 +22,10 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(items):
+    if any(item.get_closest_marker("ranks") for item in items):
+        from tests import jobs
+
+        os.environ.update(jobs.ON_THIS_HOST, GLOO_SOCKET_IFNAME="lo")
     for item in items:
         if item.nodeid.startswith(EXTENDED) or "-gpu-" in item.name:
             item.add_marker(pytest.mark.extended)

@@ -17,24 +17,24 @@ ROOT = Path(__file__).resolve().parent.parent
 LIMIT = 90
 # The suite's backend, which `make test-ucc` sets.
 BACKEND = os.environ.get("REFCOMM_BACKEND", "mpi")
+# What keeps a job on this host, with one thread for each rank.
+ON_THIS_HOST = {
+    "OMPI_MCA_pml": "ob1",
+    # Open MPI 4 knows its shared memory only by this name, and 5 by this one too.
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "OMPI_MCA_osc": "^ucx",
+    "UCX_TLS": "sm,self",
+    "UCX_NET_DEVICES": "lo",
+    "FI_TCP_IFACE": "lo",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
 
 
 def environment(**settings):
     env = {name: value for name, value in os.environ.items() if not name.startswith(("REFCOMM_", "PYTEST_"))}
-    env |= {
-        "PYTHONPATH": str(ROOT),
-        "OMPI_MCA_pml": "ob1",
-        # Open MPI 4 knows its shared memory only by this name, and 5 by this one too.
-        "OMPI_MCA_btl": "self,vader",
-        "OMPI_MCA_oob_tcp_if_include": "lo",
-        "OMPI_MCA_osc": "^ucx",
-        "UCX_TLS": "sm,self",
-        "UCX_NET_DEVICES": "lo",
-        "FI_TCP_IFACE": "lo",
-        "OMP_NUM_THREADS": "1",
-        "OPENBLAS_NUM_THREADS": "1",
-        "REFCOMM_BACKEND": BACKEND,
-    }
+    env |= ON_THIS_HOST | {"PYTHONPATH": str(ROOT), "REFCOMM_BACKEND": BACKEND}
     return env | {name: str(value) for name, value in settings.items()}
 
 

@@ -28,7 +28,8 @@ def test_example(name, tmp_path):
     if "import torch" in EXAMPLES[name]:
         pytest.importorskip("torch")
     (tmp_path / "example.py").write_text(EXAMPLES[name])
-    job = jobs.run(2, ["example.py"], tmp_path)
+    ranks, lead = (0, ["-m", "pytest"]) if "import pytest" in EXAMPLES[name] else (2, [])
+    job = jobs.run(ranks, [*lead, "example.py"], tmp_path)
     assert job.status == 0, job.output
 
 
@@ -54,10 +55,11 @@ def test_the_examples_pass_every_check(name, tmp_path):
 def test_an_installed_copy_runs_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(jobs.ROOT / "refcomm", source / "refcomm")
-    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pytest_refcomm.py", "setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(jobs.ROOT / name, source)
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source], check=True)
     assert (site / "refcomm" / "py.typed").exists() and (site / "bin" / "refcomm").exists()
+    assert (site / "pytest_refcomm.py").exists()
     assert len(list(site.glob("refcomm/**/*.py"))) == len(list(source.glob("refcomm/**/*.py")))
     job = jobs.run(2, [jobs.ROOT / "examples" / "train.py"], tmp_path, PYTHONPATH=site)
     assert job.status == 0 and "2 ranks: accuracy" in job.output, job.output

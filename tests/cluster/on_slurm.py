@@ -1,7 +1,9 @@
 """The shipped templates, submitted to the Slurm of scripts/private_slurm. `make test-slurm` runs this."""
 
 import re
+import shlex
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -175,3 +177,20 @@ def test_a_watched_pytorch_job(tmp_path, fault):
         assert "refcomm" not in job.ends_as("COMPLETED").log
     else:
         assert job.ends_as("FAILED").verdict == [("missing", [2])]
+
+
+@pytest.mark.parametrize("launcher", [None, "srun"])
+def test_the_pytest_plugin_inside_an_allocation(launcher, tmp_path):
+    """By itself it keeps to the host, and so may start more ranks than the allocation has tasks."""
+    (tmp_path / "test_it.py").write_text(
+        f"import pytest\npytestmark = pytest.mark.ranks({RANKS if launcher else RANKS + 1})\n"
+        "def test_deadlock(comm):\n    comm.recv(source=(comm.rank + 1) % comm.size)\n"
+        "def test_odd(comm):\n    assert comm.rank != 1\n    comm.barrier()\n"
+        "def test_right(comm):\n    assert comm.allreduce(1) == comm.size > 2\n"
+    )
+    options = ["--ranks-launcher", f"srun -K --mpi={'pmi2' if IS_MPICH else 'pmix'}"] if launcher else []
+    wrapped = shlex.join([sys.executable, "-m", "pytest", *options])
+    command = ["sbatch", "--wait", "--nodes=1", f"--ntasks={RANKS}", "--output=log", f"--wrap={wrapped}"]
+    subprocess.run(command, cwd=tmp_path, env=jobs.environment(PMIX_MCA_psec="native"), timeout=200)
+    log = (tmp_path / "log").read_text()
+    assert "2 failed, 1 passed" in log and "wait for each other" in log and "rank 1 failed" in log, log

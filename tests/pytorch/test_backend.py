@@ -1,38 +1,12 @@
 """The torch.distributed backend, on real ranks."""
 
-import ast
 import importlib.util
-import json
-from pathlib import Path
 
 import pytest
 
 from tests import jobs
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
-
-
-def cases_in(module):
-    """Read without importing, so that collecting tests does not import PyTorch."""
-    listing = ast.parse(Path(__file__).with_name(module).read_text()).body[-1].value
-    return [node.id for node in ast.walk(listing) if isinstance(node, ast.Name)]
-
-
-@pytest.mark.parametrize(("module", "ranks"), [("calls.py", 3), ("training.py", 4), ("devices.py", 4)])
-def test_cases(module, ranks, tmp_path):
-    names = cases_in(module)
-    job = jobs.run(ranks, ["-m", "tests.pytorch.rank", *names], tmp_path, limit=300, GLOO_SOCKET_IFNAME="lo")
-    outcomes = [json.loads(path.read_text()) for path in tmp_path.glob("outcomes.*.json")]
-    failures = {name: text for own in outcomes for name, text in own.items() if text != "passed"}
-    assert not failures, "\n".join(f"{name}: {text}" for name, text in failures.items())
-    assert outcomes == [dict.fromkeys(names, "passed")] * ranks, job.output
-
-
-def test_an_inner_loop_that_blocks_inside_mpi(tmp_path):
-    """It does so only where each rank has a processor."""
-    job = jobs.run(2, ["-m", "tests.pytorch.rank", "a_loop_sees_each_new_tensor"], tmp_path)
-    outcomes = [json.loads(path.read_text()) for path in tmp_path.glob("outcomes.*.json")]
-    assert outcomes == [{"a_loop_sees_each_new_tensor": "passed"}] * 2, job.output
 
 
 START = "import os, torch, torch.distributed as dist, refcomm.torch\n"

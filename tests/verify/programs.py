@@ -92,11 +92,12 @@ def offers_too_much_room():
 
 
 def receives_too_much():
-    receives(1000, blocks=True)
+    # Open MPI writes a message of over 4 KiB whole before it says that it was too long.
+    receives(100, blocks=True)
 
 
 def receives_too_much_later():
-    receives(1000, blocks=False)
+    receives(100, blocks=False)
 
 
 def puts_past_the_window():

@@ -142,6 +142,6 @@ def deserialized(config: pytest.Config, data: Json) -> Any:
     # JSON has made lists of these.
     if isinstance(report.longrepr, list):
         report.longrepr = tuple(report.longrepr)
-    if hasattr(report, "location"):
-        report.location = tuple(report.location)
+    if isinstance(report, pytest.TestReport):
+        report.location = tuple(report.location)  # type: ignore[assignment]
     return report

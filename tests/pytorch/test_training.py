@@ -1,4 +1,4 @@
-"""Cases that train a model in parallel, to the weights that one process gets, or that go wrong while training."""
+"""Models trained in parallel get the weights that one process gets, and what goes wrong is named."""
 
 import copy
 import inspect
@@ -19,6 +19,8 @@ from torch.testing import assert_close
 
 import refcomm
 
+pytestmark = [pytest.mark.ranks(4, timeout=120), pytest.mark.usefixtures("world"), pytest.mark.xdist_group("4")]
+
 
 def network():
     torch.manual_seed(0)
@@ -38,12 +40,12 @@ def small_buckets(model, **options):
     return DistributedDataParallel(model, bucket_cap_mb=0.001, **options)
 
 
-def ddp(rank, size):
+def test_ddp(rank, size):
     for options in ({}, {"gradient_as_bucket_view": True}, {"static_graph": True}):
         assert_close(train(small_buckets(network(), **options), rank, size), train(network()))
 
 
-def ddp_with_unused_and_sparse_parameters(rank, size):
+def test_ddp_with_unused_and_sparse_parameters(rank, size):
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
@@ -56,13 +58,13 @@ def ddp_with_unused_and_sparse_parameters(rank, size):
     assert_close(train(small_buckets(copy.deepcopy(model), find_unused_parameters=True), rank, size), train(model))
 
 
-def compiled_ddp(rank, size):
+def test_compiled_ddp(rank, size):
     model = network()
     model.register_buffer("broadcast_in_forward", torch.ones(1))
     assert_close(train(torch.compile(DistributedDataParallel(model), backend="eager"), rank, size), train(network()))
 
 
-def checkpoints(rank, size):
+def test_checkpoints(rank, size):
     saved = network().state_dict()
     checkpoint.async_save(saved, checkpoint_id="saved").result()
     checkpoint.load(loaded := {name: tensor * 0 for name, tensor in saved.items()}, checkpoint_id="saved")
@@ -74,7 +76,7 @@ def checkpoints(rank, size):
     dist.destroy_process_group(dist.new_group())
 
 
-def ddp_with_hooks(rank, size):
+def test_ddp_with_hooks(rank, size):
     for hook, tolerance in (
         (default_hooks.allreduce_hook, 1e-6),
         (default_hooks.fp16_compress_hook, 1e-3),
@@ -93,7 +95,7 @@ def ddp_with_hooks(rank, size):
     assert_close(weights[0], weights[-1], atol=0, rtol=0)
 
 
-def ddp_with_uneven_input(rank, size):
+def test_ddp_with_uneven_input(rank, size):
     model = small_buckets(network())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with model.join():
@@ -104,7 +106,7 @@ def ddp_with_uneven_input(rank, size):
     assert_close(weights[0], weights[-1], atol=0, rtol=0)
 
 
-def fsdp_and_hsdp(rank, size):
+def test_fsdp_and_hsdp(rank, size):
     for shape, names in (((size,), ("shard",)), ((2, size // 2), ("replicate", "shard"))):
         model, mesh = network(), init_device_mesh("cpu", shape, mesh_dim_names=names)
         for module in (*model[::2], model):
@@ -112,13 +114,13 @@ def fsdp_and_hsdp(rank, size):
         assert_close(train(model, rank, size), train(network()))
 
 
-def tensor_parallel(rank, size):
+def test_tensor_parallel(rank, size):
     mesh = init_device_mesh("cpu", (size,))
     model = parallelize_module(network(), mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
     assert_close(train(model), train(network()))
 
 
-def dtensor(rank, size):
+def test_dtensor(rank, size):
     mesh, whole = init_device_mesh("cpu", (2, size // 2)), torch.arange(35.0).reshape(5, 7)
     spread = distribute_tensor(whole, mesh, [Shard(0), Shard(1)])
     assert_close(spread.redistribute(mesh, [Shard(1), Replicate()]).full_tensor(), whole)
@@ -133,7 +135,7 @@ def _failure_in_backward(error_class, loss):
     return caught.value
 
 
-def a_mismatch_in_backward(rank, size):
+def test_a_mismatch_in_backward(rank, size):
     model = DistributedDataParallel(network())
     loss = model(torch.ones(6)).sum()
     if rank == 1:
@@ -144,14 +146,9 @@ def a_mismatch_in_backward(rank, size):
         assert (error.field, error.culprits) == ("op", [1])
 
 
-def an_exit_during_backward(rank, size):
+def test_an_exit_during_backward(rank, size):
     model = DistributedDataParallel(network())
     loss = model(torch.ones(6)).sum()
     if rank != 0:
         assert _failure_in_backward(refcomm.PeerExitedError, loss).culprits == [0]
-
-
-CASES = [
-    *(ddp, ddp_with_unused_and_sparse_parameters, ddp_with_hooks, ddp_with_uneven_input, fsdp_and_hsdp),
-    *(tensor_parallel, dtensor, compiled_ddp, checkpoints, a_mismatch_in_backward, an_exit_during_backward),
-]
+    dist.destroy_process_group()

@@ -1,22 +1,25 @@
-"""Cases for `device_id=`. PyTorch is told that it has an accelerator, and the tensors stay on the CPU."""
+"""`device_id=`. PyTorch is told that it has an accelerator, and the tensors stay on the CPU."""
 
 import contextlib
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.testing import assert_close
 
-from tests.pytorch import calls
+from tests.pytorch import test_calls
+
+pytestmark = [pytest.mark.ranks(4, timeout=120), pytest.mark.usefixtures("world"), pytest.mark.xdist_group("4")]
 
 CUDA = torch.device("cuda")
 
 
 @contextlib.contextmanager
 def world_on(device_id, backend="refcomm"):
-    """In place of the world that each case is given."""
+    """In place of the world that each test is given."""
     size = dist.get_world_size()
     answers = {"current_accelerator": lambda *_, **__: CUDA, "is_available": lambda: True, "device_count": lambda: size}
     dist.destroy_process_group()
@@ -31,15 +34,15 @@ def assert_sums(group):
     dist.barrier(group)
 
 
-def calls_with_a_device(rank, size):
+def test_calls_with_a_device(rank, size):
     for device_id in (torch.device("cuda", rank), rank):
         with world_on(device_id):
             assert_sums(dist.group.WORLD)
             assert dist.barrier(async_op=True, device_ids=[rank]).wait()
-            calls.messages_and_objects(rank, size)
+            test_calls.test_messages_and_objects(rank, size)
 
 
-def subgroups_with_a_device(rank, size):
+def test_subgroups_with_a_device(rank, size):
     with world_on(device := torch.device("cuda", rank)):
         assert_sums(dist.new_subgroups(2)[0])
         assert_sums(dist.new_group(backend="gloo"))
@@ -49,7 +52,7 @@ def subgroups_with_a_device(rank, size):
                 assert_sums(pair)
 
 
-def meshes_with_a_device(rank, size):
+def test_meshes_with_a_device(rank, size):
     with world_on(torch.device("cuda", rank)):
         mesh = init_device_mesh("cpu", (2, size // 2), mesh_dim_names=("rows", "columns"))
         for group in (*mesh.get_all_groups(), mesh._flatten().get_group()):
@@ -58,12 +61,6 @@ def meshes_with_a_device(rank, size):
     assert_close(distribute_tensor(whole, mesh, [Shard(0), Shard(1)]).full_tensor(), whole)
 
 
-def a_group_inherits_the_device_of_a_gloo_world(rank, size):
+def test_a_group_inherits_the_device_of_a_gloo_world(rank, size):
     with world_on(torch.device("cuda", rank), "gloo"):
         assert_sums(dist.new_group(backend="refcomm"))
-
-
-CASES = [
-    *(calls_with_a_device, subgroups_with_a_device, meshes_with_a_device),
-    a_group_inherits_the_device_of_a_gloo_world,
-]

@@ -1,4 +1,4 @@
-"""Cases for every call of torch.distributed. Each runs on every rank, in a world of its own."""
+"""Every call of torch.distributed. Each test has a world of its own."""
 
 import inspect
 import os
@@ -15,6 +15,8 @@ from torch.distributed.distributed_c10d import _coalescing_manager, _get_default
 from torch.testing import assert_close
 
 import refcomm
+
+pytestmark = [pytest.mark.ranks(3, timeout=120), pytest.mark.usefixtures("world"), pytest.mark.xdist_group("3")]
 
 Op = dist.ReduceOp
 # Older versions of PyTorch have other names for these, and sort every group.
@@ -33,7 +35,7 @@ def finish(work, async_op):
         assert work.wait() and work.is_completed() and work.is_success() and work.exception() is None
 
 
-def every_collective(rank, size):
+def test_every_collective(rank, size):
     backwards = dist.new_group(list(range(size))[:0:-1], **UNSORTED)
     for group in (None, backwards) if rank else (None,):
         for async_op in (False, True):
@@ -85,7 +87,7 @@ def _collectives(on, rank, size):
     call(dist.barrier)
 
 
-def gather_into_one_tensor(rank, size):
+def test_gather_into_one_tensor(rank, size):
     def gather(own, whole, root, group, async_op=False):
         if hasattr(dist, "gather_single"):
             return dist.gather_single(own, whole, group=group, async_op=async_op, group_dst=root)
@@ -110,7 +112,7 @@ def gather_into_one_tensor(rank, size):
             gather(torch.ones(2), whole, rank, dist.group.WORLD)
 
 
-def shapes_may_differ(rank, size):
+def test_shapes_may_differ(rank, size):
     shape = [(2, 6), (6, 2), (12,)][rank % 3]
     for _ in range(4):
         dist.all_reduce(data := torch.ones(shape))
@@ -119,7 +121,9 @@ def shapes_may_differ(rank, size):
     assert [part.mean() for part in parts] == list(range(size))
 
 
-def a_loop_sees_each_new_tensor(rank, size):
+# Only where each rank has a processor does it block inside MPI.
+@pytest.mark.ranks([2, 3])
+def test_a_loop_sees_each_new_tensor(rank, size):
     data = torch.empty(8)
     for step in range(24):
         length, dtype = 8 << (step // 16), torch.int32 if 8 <= step < 12 else torch.float32
@@ -134,7 +138,7 @@ def a_loop_sees_each_new_tensor(rank, size):
         assert data.unique().tolist() == [1 if step == 3 else size]
 
 
-def messages_and_objects(rank, size):
+def test_messages_and_objects(rank, size):
     after, before = (rank + 1) % size, (rank - 1) % size
     got, own = torch.empty(5000), torch.empty(2)
     batch = [dist.P2POp(dist.isend, values(rank, 5000), after, tag=3), dist.P2POp(dist.irecv, got, before, tag=3)]
@@ -154,7 +158,7 @@ def messages_and_objects(rank, size):
     assert items == [1, "a"]
 
 
-def coalescing_and_short_forms(rank, size):
+def test_coalescing_and_short_forms(rank, size):
     tensors = [torch.ones(2), torch.ones(3, dtype=torch.int64)]
     with _coalescing_manager(device=torch.device("cpu"), async_ops=True) as batch:
         for tensor in tensors:
@@ -169,7 +173,7 @@ def coalescing_and_short_forms(rank, size):
     assert world.barrier().wait() and (world.name(), world.group_desc) == ("refcomm", "default_pg")
 
 
-def functional_collectives(rank, size):
+def test_functional_collectives(rank, size):
     world, everyone = dist.group.WORLD, torch.stack([values(peer, size) for peer in range(size)])
     own = everyone[rank]
     assert_close(functional.all_reduce(own, "sum", world) + 0, everyone.sum(0))
@@ -181,7 +185,7 @@ def functional_collectives(rank, size):
     assert_close(twice + 0, size * everyone.sum(0))
 
 
-def futures_and_short_waits(rank, size):
+def test_futures_and_short_waits(rank, size):
     side = dist.new_group()
     if rank == 0:
         work = dist.all_reduce(torch.ones(1), async_op=True)
@@ -198,7 +202,7 @@ def futures_and_short_waits(rank, size):
         future.then(lambda done: done.value()).wait()
 
 
-def the_store_is_shared(rank, size):
+def test_the_store_is_shared(rank, size):
     store = _get_default_store()
     store.set(f"from {rank}", b"\xff" * 100_000 + bytes([rank]))
     assert [store.get(f"from {peer}")[-1] for peer in range(size)] == list(range(size))
@@ -216,7 +220,7 @@ def the_store_is_shared(rank, size):
     assert data == size and store.delete_key(f"from {rank}") and not store.delete_key(f"from {rank}")
 
 
-def groups_and_refcomms_own_calls(rank, size):
+def test_groups_and_refcomms_own_calls(rank, size):
     if rank < 2:
         pair = dist.new_group([0, 1], use_local_synchronization=True, group_desc="pair")
         refcomm.monitored_barrier(pair, 30)
@@ -233,7 +237,7 @@ def groups_and_refcomms_own_calls(rank, size):
         dist.new_group(backend="cpu:gloo,cuda:refcomm")
 
 
-def mismatches(rank, size):
+def test_mismatches(rank, size):
     odd = rank == 1
     for field, call in {
         "shape": lambda: dist.all_reduce(torch.ones(3 + odd)),
@@ -249,7 +253,7 @@ def mismatches(rank, size):
         assert str(error).count(f"calls.py:{call.__code__.co_firstlineno}") == 2
 
 
-def timeouts(rank, size):
+def test_timeouts(rank, size):
     os.environ["REFCOMM_TIMEOUT"] = "0.5"
     hasty, patient = dist.new_group(), dist.new_group(timeout=timedelta(minutes=30))
     del os.environ["REFCOMM_TIMEOUT"]
@@ -265,7 +269,7 @@ def timeouts(rank, size):
     assert refcomm.dump_trace()["entries"][-1]["timeout_ms"] == 1_800_000
 
 
-def premul_sum_keeps_dtype_and_shape(rank, size):
+def test_premul_sum_keeps_dtype_and_shape(rank, size):
     half = dist._make_nccl_premul_sum(torch.tensor([0.5]))
     dist.all_reduce(scalar := torch.tensor(2.0), half, async_op=True).wait(30)
     reduce_scatter_single(part := torch.empty(1, dtype=torch.half), torch.ones(size, dtype=torch.half), half)
@@ -275,7 +279,7 @@ def premul_sum_keeps_dtype_and_shape(rank, size):
             dist.all_reduce(refused, half)
 
 
-def commtensors_and_traces(rank, size):
+def test_commtensors_and_traces(rank, size):
     wrapped = refcomm.CommTensor(torch.ones(2))
     with pytest.raises(TypeError, match="call refcomm.all_reduce"):
         dist.all_reduce(wrapped, async_op=True)
@@ -288,18 +292,18 @@ def commtensors_and_traces(rank, size):
         refcomm.trace(torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2)), torch.ones(2))
 
 
-def launchers_variables_are_exported(rank, size):
+def test_launchers_variables_are_exported(rank, size):
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     assert [os.environ[name] for name in names] == [str(rank), str(size)] * 2
 
 
-def a_new_timeout_is_recorded(rank, size):
+def test_a_new_timeout_is_recorded(rank, size):
     (group := dist.new_group()).set_timeout(timedelta(seconds=77))
     dist.barrier(group)
     assert refcomm.dump_trace()["entries"][-1]["timeout_ms"] == 77_000
 
 
-def abort_does_not_wait(rank, size):
+def test_abort_does_not_wait(rank, size):
     group = dist.new_group()
     work = dist.irecv(torch.ones(1), (rank + 1) % size, group=group)
     group.abort()
@@ -308,17 +312,8 @@ def abort_does_not_wait(rank, size):
     dist.barrier()
 
 
-def refcomms_own_calls_compare_shapes(rank, size):
+def test_refcomms_own_calls_compare_shapes(rank, size):
     """The same tensors pass through PyTorch's call, which goes by the count as gloo does."""
     dist.all_reduce(tensor := torch.ones((2, 3) if rank else (3, 2)))
     with pytest.raises(refcomm.CollectiveMismatchError, match="shape"):
         refcomm.all_reduce(tensor)
-
-
-CASES = [
-    *(launchers_variables_are_exported, a_new_timeout_is_recorded, abort_does_not_wait),
-    *(refcomms_own_calls_compare_shapes, gather_into_one_tensor),
-    *(every_collective, shapes_may_differ, a_loop_sees_each_new_tensor, messages_and_objects),
-    *(coalescing_and_short_forms, functional_collectives, futures_and_short_waits, the_store_is_shared),
-    *(groups_and_refcomms_own_calls, mismatches, timeouts, premul_sum_keeps_dtype_and_shape, commtensors_and_traces),
-]
