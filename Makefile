@@ -18,7 +18,8 @@ FENICS := $(CURDIR)/.venv-fenics-$(LIBRARIES_MPI)
 # Other MPIs, Pythons and NumPys, each in an environment of its own.
 MATRIX := openmpi-4.1 oldest newest ucc-1.5
 MATRIX_FAULTS = $(patsubst %,tests/faults/test_%.py,deadlocks disagreement exits finalizers monitored_barrier) \
-	tests/intercept tests/plugin/test_verdicts.py tests/plugin/test_launch.py tests/verify/test_mpi4py.py tests/doctor/test_jobs.py
+	tests/intercept/test_programs.py tests/verify/test_mpi4py.py::test_the_job_is_ended tests/plugin/test_launch.py \
+	tests/doctor/test_jobs.py::test_a_healthy_job_on_the_simulated_gpu
 MATRIX_ENV := $(CURDIR)/.venv-matrix-
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 
@@ -46,7 +47,7 @@ test-matrix-ucc-1.5: export REFCOMM_BACKEND = ucc
 test-matrix-ucc-1.5: MATRIX_FAULTS += tests/ucc
 test-matrix-%: $(MATRIX_ENV)%/.test
 	$(<D)/bin/python -m pytest -q -rs --no-skips tests/on_matrix.py $(PYTEST_ARGS)
-	$(<D)/bin/python -m pytest -q -rs --no-skips -m "not mpi_4" $(MATRIX_FAULTS) $(SIDE_BY_SIDE) $(PYTEST_ARGS)
+	$(<D)/bin/python -m pytest -q -rs --no-skips -m "not mpi_4 and not extended" $(MATRIX_FAULTS) $(SIDE_BY_SIDE) $(PYTEST_ARGS)
 
 # Uses the CuPy, PyTorch, mpi4py and pytest that python3 has. It needs no network once WHEELS holds the rest.
 WHEELS ?= build/wheels

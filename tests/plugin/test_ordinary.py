@@ -117,11 +117,11 @@ def test_fixtures_parameters_skips_and_xfails(pytester, run):
 
 THREE = """
 import pytest
-from project import work
 
 pytestmark = pytest.mark.ranks(2)
 
 def test_one(comm):
+    from project import work
     print("from", work(comm.rank))
 
 def test_two(comm):
@@ -146,7 +146,7 @@ def test_selection(pytester, run):
 @pytest.mark.parametrize(
     ("lead", "options"),
     [
-        ((), ["--cov=project", "--cov-report=json"]),
+        ((), ["--cov=project", "--cov-report=json", "-W", "error"]),
         ((), ["--cov=project", "--cov-report=json", "-n", "2"]),
         ((sys.executable, "-m", "coverage", "run", "--source=project", "-m", "pytest"), []),
     ],
@@ -160,6 +160,26 @@ def test_coverage_adds_up_over_the_ranks(lead, options, pytester, run):
     if lead:
         pytester.run(*lead[:3], "json")
     assert json.loads((pytester.path / "coverage.json").read_text())["files"]["project.py"]["missing_lines"] == [7]
+
+
+@pytest.mark.extended
+def test_under_xdist_a_session_fixture_that_fails_at_the_end_is_an_error(pytester, run):
+    pytester.makepyfile(
+        "import pytest\n@pytest.fixture(scope='session')\ndef store():\n    yield\n    raise OSError('not saved')\n"
+        "@pytest.mark.ranks(2)\ndef test_ranks(store):\n    pass\ndef test_last():\n    pass"
+    )
+    outcomes = run("-n", "1")
+    assert outcomes.by_name == {"test_ranks": "passed", "test_last": "error"} and "not saved" in outcomes.output
+
+
+def test_the_ranks_get_nothing_from_fixtures_of_pytests_process(pytester, run):
+    pytester.makepyfile(
+        "import os, pathlib, sys, pytest\nsys.path.append(pathlib.Path('odd'))\n"
+        "@pytest.fixture(scope='module')\ndef solver():\n    os.environ['SOLVER'] = 'cg'\n"
+        "def test_serial(solver):\n    pass\n"
+        "@pytest.mark.ranks(2)\ndef test_ranks():\n    assert 'SOLVER' not in os.environ"
+    )
+    assert run().by_name == {"test_serial": "passed", "test_ranks": "passed"}
 
 
 def test_a_projects_own_comm_wins(pytester, run):

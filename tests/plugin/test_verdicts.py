@@ -6,6 +6,7 @@ import pytest
 
 HEAD = """
 import ctypes, os, sys, threading, time
+from unittest import mock
 import numpy as np
 import pytest
 import refcomm as dist
@@ -49,6 +50,10 @@ FAULTS = {
         ["never received", 2],
     ),
     "one more collective": ("comm.rank or comm.bcast(1)", ["rank 0 made bcast", "ranks 1-2 never did", 1]),
+    "open is mocked": (
+        "request.getfixturevalue('monkeypatch').setattr('builtins.open', mock.mock_open())\nassert not comm.rank",
+        ["rank 1 failed"],
+    ),
     "API, returns early": (
         "request.getfixturevalue('world')\ncomm.rank and dist.all_reduce(np.ones(3))",
         ["all_reduce #1", "rank 0 has left the test", 2],
@@ -106,10 +111,8 @@ def test_a_failure_shows_its_assertion_once_and_a_line_for_those_who_waited(pyte
 def test_ranks_that_fail_at_one_line_share_a_traceback(pytester, run):
     write(pytester, "assert min(comm.rank, 1) == 5")
     report = assert_only_it_fails(run())
-    assert (
-        report.count(">       assert min") == 1
+    assert report.count(">       assert min") == 1
     assert "rank 0 failed:" in report and "ranks 1-2: assert 1 == 5" in report
-    )
 
 
 @pytest.mark.extended
@@ -124,6 +127,21 @@ def test_a_test_that_is_out_of_time_names_the_rank_and_its_line(pytester, run):
     report = assert_only_it_fails(run())
     assert "timeout after 2.0 s: rank 0 is still running" in report
     assert f"now at test_it.py:{before + 1}" in report and "ranks 1-2: waiting in Barrier" in report
+
+
+@pytest.mark.extended
+def test_the_timeout_holds_in_the_teardown_of_a_failed_test(pytester, run):
+    body = "request.addfinalizer(lambda: time.sleep(600))\nassert not 'this'"
+    write(pytester, body, "@pytest.mark.ranks(3, timeout=2)")
+    report = assert_only_it_fails(run())
+    assert "ranks 0-2 failed" in report and "timeout after 2.0 s" in report
+
+
+@pytest.mark.extended
+def test_refcomms_own_frames_are_left_out(pytester, run):
+    write(pytester, "request.getfixturevalue('world')\ndist.all_reduce(np.ones(1 + comm.rank))")
+    report = assert_only_it_fails(run())
+    assert "ranks 0-2 failed" in report and "mismatch in shape" in report and "dispatch.py" not in report
 
 
 LOOK_ALIKES = """

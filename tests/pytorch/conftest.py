@@ -27,7 +27,7 @@ def size(comm):
 
 
 @pytest.fixture
-def world():
+def world(shared_tmp_path, monkeypatch):
     """A world on the backend, in which refcomm must use nothing that PyTorch has deprecated."""
     import torch.distributed as dist
 
@@ -40,6 +40,7 @@ def world():
         if issubclass(category, (DeprecationWarning, FutureWarning)) and caller.startswith(PACKAGE):
             deprecations.append(f"{caller}: {message}")
 
+    monkeypatch.chdir(shared_tmp_path)
     deprecations = []
     with warnings.catch_warnings():
         warnings.simplefilter("always")

@@ -306,6 +306,7 @@ def test_a_new_timeout_is_recorded(rank, size):
 def test_abort_does_not_wait(rank, size):
     group = dist.new_group()
     work = dist.irecv(torch.ones(1), (rank + 1) % size, group=group)
+    dist.barrier()
     group.abort()
     with pytest.raises(refcomm.DistError):
         work.wait()

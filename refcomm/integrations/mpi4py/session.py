@@ -87,7 +87,8 @@ class Session(Interception):
         self.watchdog.go_on_alone()
 
     def meet(self) -> Request:
-        return self._comm.Ibarrier()
+        barrier: Request = self._comm.Ibarrier()
+        return barrier
 
     def review_so_far(self) -> tuple[list[Finding], list[str], bool]:
         """Compare the calls since the last time, once all ranks have met.

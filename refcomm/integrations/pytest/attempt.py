@@ -54,7 +54,7 @@ class Attempt:
                 self.is_unexplained, cause = self._records.cause_of_the_end()
                 self.verdicts.append(cause or f"the launcher exited with status {status}.")
                 return
-            if waited > timeout and self._failed_at is None:
+            if waited > timeout:
                 self._time_out(timeout)
                 return
             if waited > next_look:
@@ -110,18 +110,22 @@ class Attempt:
         return {rank: "has skipped the test" if rank in skipped else f"has {end}" for rank in ahead}
 
     def _is_hopeless(self) -> bool:
-        through = self._through()
-        if self._failed_at is None:
-            certain = {rank: how for rank, how in through.items() if rank not in self._threaded}
-            self.verdicts += filter(None, [self._records.stall(certain)] if certain else [])
-            return bool(self.verdicts)
-        waits = self._records.waits()
-        others = [rank for rank in self._meetings if rank not in through and rank not in self.reviews]
-        # With nobody at a meeting, all are tearing down, and may take their time.
-        is_late = through and time.monotonic() > self._failed_at + _AFTER_A_FAILURE
-        if not is_late and not all(rank in waits for rank in others):
+        meetings, through, verdict, bystanders = self._meetings.copy(), self._through(), None, {}
+        # Once all have met, they are tearing down, and may take their time.
+        if self._failed_at is not None and not min(meetings.values()):
+            waits, others = self._records.waits(), [rank for rank in meetings if rank not in through]
+            if time.monotonic() > self._failed_at + _AFTER_A_FAILURE or all(rank in waits for rank in others):
+                bystanders = {
+                    rank: f"waiting in {waits[rank]}" if rank in waits else "still running" for rank in others
+                }
+        elif certain := {rank: how for rank, how in through.items() if rank not in self._threaded}:
+            verdict = self._records.stall(certain)
+        # The records may be newer than what the ranks had last said.
+        self._read()
+        if meetings != self._meetings or not (verdict or bystanders):
             return False
-        self.bystanders = {rank: f"waiting in {waits[rank]}" if rank in waits else "still running" for rank in others}
+        self.verdicts += [verdict] if verdict else []
+        self.bystanders = bystanders
         return True
 
     def _time_out(self, timeout: float) -> None:

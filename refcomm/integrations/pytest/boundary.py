@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from refcomm.analysis.finding import ERRORS
-from refcomm.integrations.pytest.stream import Stream, polling
+from refcomm.integrations.pytest.stream import Outbox, polling
 from refcomm.records.model import Json
 from refcomm.runtime.interception import Interception
 from refcomm.runtime.world import current
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class Boundary:
     """Starts MPI, unless importing the tests has."""
 
-    def __init__(self, events: Stream) -> None:
+    def __init__(self, events: Outbox) -> None:
         start_mpi()
         if Interception.on_mpi is None:
             raise RuntimeError("MPI was started where refcomm cannot see it, so no test could be tracked")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import pytest
-from _pytest.skipping import evaluate_skip_marks, evaluate_xfail_marks
+from _pytest.skipping import Xfail, evaluate_skip_marks, evaluate_xfail_marks
 
 from refcomm.config import seconds
 
@@ -51,7 +51,7 @@ def case_of(item: pytest.Item, size: int | None = None) -> Case | None:
         timeout = timeout if given is None else seconds(given, "ranks: timeout")
     if size is None:
         return None
-    xfail = evaluate_xfail_marks(item)
+    xfail = _xfail(item)
     return Case(key_of(item), size, timeout, xfail.reason if xfail and xfail.raises is None else None)
 
 
@@ -59,7 +59,11 @@ def _arguments(n: Any, timeout: Any = None) -> tuple[Any, Any]:
     return n, timeout
 
 
+def _xfail(item: pytest.Item) -> Xfail | None:
+    return None if item.config.getoption("runxfail") else evaluate_xfail_marks(item)
+
+
 def is_not_to_run(item: pytest.Item) -> bool:
-    """Whether its marks say so, which needs no ranks."""
-    xfail = evaluate_xfail_marks(item)
-    return bool(evaluate_skip_marks(item) or (xfail and not xfail.run and not item.config.getoption("runxfail")))
+    """Whether its marks or --setup-plan say so, which needs no ranks."""
+    xfail = _xfail(item)
+    return bool(item.config.getoption("setupplan") or evaluate_skip_marks(item) or (xfail and not xfail.run))

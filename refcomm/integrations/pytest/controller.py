@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 import time
@@ -21,7 +22,9 @@ from refcomm.integrations.pytest.launcher import LaunchError
 
 NAME = "refcomm-controller"
 # Importing a project on more ranks than cores takes a while, however short a test's own limit is.
-_TO_START, _TO_STOP = 60.0, 10.0
+_TO_START_OR_STOP, _AFTER_A_FAILURE = 60.0, 10.0
+# Options whose default each process would draw for itself.
+_CHOSEN_AT_START = ("randomly_seed",)
 
 
 def take_control(config: pytest.Config) -> None:
@@ -33,6 +36,9 @@ class Controller:
     def __init__(self, config: pytest.Config, collects: bool = True) -> None:
         """Unless this process `collects`, the ranks do, from its arguments."""
         self._config, self._collects = config, collects
+        self._patience = max(_TO_START_OR_STOP, config.getoption("ranks_timeout"))
+        # As they are before any fixture of this process has changed them.
+        self._environ, self._path = dict(os.environ), [entry for entry in sys.path if isinstance(entry, str)]
         # For each test that is for ranks, in order: its case, or what is wrong with its marker.
         self.cases: dict[pytest.Item, Case | str] = {}
         self._following: dict[pytest.Item, Case] = {}
@@ -61,26 +67,38 @@ class Controller:
             return (yield)
         finally:
             for size in list(self._jobs):
-                self._stop(size, "", self._config.getoption("ranks_timeout"))
+                self._stop(size)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
         if (case := self.cases.get(item)) is None:
             return None
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        # pytest-timeout's limit would count the start-up. It holds on the ranks.
+        if cancel := getattr(item.ihook, "pytest_timeout_cancel_timer", None):
+            cancel(item=item)
         try:
             made = self._refuse(item, case) if isinstance(case, str) else self._run(item, case, nextitem)
-        except (LaunchError, pytest.fail.Exception) as error:
-            # The second is another plugin's time limit.
+        except LaunchError as error:
             made = self._refuse(item, str(error))
-        # Earlier tests of this process have kept their fixtures for this one.
-        left = pytest.CallInfo.from_call(partial(item.session._setupstate.teardown_exact, nextitem), "teardown")
-        if left.excinfo and made[-1].passed:
-            made[-1] = pytest.TestReport.from_item_and_call(item, left)
+
+        def tear_down() -> None:
+            # Earlier tests of this process have kept their fixtures for this one.
+            item.session._setupstate.teardown_exact(nextitem)
+            self._end_jobs(nextitem is None)
+
+        if (own := pytest.CallInfo.from_call(tear_down, "teardown", KeyboardInterrupt)).excinfo and made[-1].passed:
+            made[-1] = pytest.TestReport.from_item_and_call(item, own)
         for report in made:
             item.ihook.pytest_runtest_logreport(report=report)
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         return True
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self, nextitem: pytest.Item | None) -> Generator[None, Any, None]:
+        """For a test of this process."""
+        yield
+        self._end_jobs(nextitem is None)
 
     def job(self, size: int) -> Job:
         if size in self._cannot_start:
@@ -88,7 +106,7 @@ class Controller:
         if size not in self._jobs:
             try:
                 self._jobs[size] = self._launch(size)
-                self._jobs[size].wait_until_ready(max(_TO_START, self._config.getoption("ranks_timeout")))
+                self._jobs[size].wait_until_ready(self._patience)
             except BaseException as error:
                 self._kill(size)
                 self._cannot_start |= {size: error} if isinstance(error, LaunchError) else {}
@@ -101,12 +119,13 @@ class Controller:
         orders = {
             "arguments": list(map(str, config.invocation_params.args)),
             "cwd": str(config.invocation_params.dir),
-            "path": sys.path,
+            "path": self._path,
+            "options": {name: value for name, value in vars(config.option).items() if name in _CHOSEN_AT_START},
             "files": list(dict.fromkeys(files)) if self._collects else None,
             "coverage": coverage_data.settings(),
         }
         folder = config._tmp_path_factory.mktemp(f"ranks-{size}-")  # type: ignore[attr-defined]
-        return Job(folder, size, config.getoption("ranks_launcher"), orders)
+        return Job(folder, size, config.getoption("ranks_launcher"), self._environ, orders)
 
     def _refuse(self, item: pytest.Item, why: str) -> list[pytest.TestReport]:
         return [reports.plain_report(item, "setup", why), reports.plain_report(item, "teardown")]
@@ -123,7 +142,7 @@ class Controller:
 
     def _run(self, item: pytest.Item, case: Case, nextitem: pytest.Item | None) -> list[pytest.TestReport]:
         if (job := self._jobs.get(case.size)) and (job.status is not None or job.expects not in ("", case.key)):
-            self._stop(case.size, item.nodeid)
+            self._stop(case.size)
         job, began = self.job(case.size), time.time()
         job.expects = self._next_for(item, case, nextitem)
         job.commands.send({"test": case.key, "next": job.expects})
@@ -146,8 +165,8 @@ class Controller:
         has_failed = any(has_raised(report) for own in attempt.reports.values() for report in own)
         if not attempt.is_complete:
             self._kill(case.size)
-        elif has_failed or not may_go_on or job.expects is None:
-            self._stop(case.size, item.nodeid if may_go_on and not has_failed else None)
+        elif has_failed or not may_go_on:
+            self._stop(case.size, _AFTER_A_FAILURE)
         return made
 
     def _sections(self, job: Job, attempt: Attempt) -> reports.Sections:
@@ -163,13 +182,20 @@ class Controller:
         attempt.warnings += [["pytest", "PytestWarning", text] for text in _warnings_in(log)]
         return reports.folded_sections(texts) + [("The launcher's output", log)] * bool(log and attempt.is_unexplained)
 
-    def _stop(self, size: int, nodeid: str | None, limit: float = _TO_STOP) -> None:
-        """Trouble is a warning under `nodeid`. Without one it is to be expected."""
+    def _stop(self, size: int, limit: float | None = None) -> str:
+        """Says what has gone wrong, if anything has."""
         job = self._jobs[size]
-        if not job.stop(limit) and nodeid is not None:
-            text = (job.log.text() + job.ranks[0].stderr.text()).strip()
-            self._warn(nodeid, pytest.PytestWarning, f"the {size} ranks did not exit cleanly.\n{text}")
-        self._kill(size)
+        try:
+            trouble = job.stop(limit or self._patience)
+        finally:
+            self._kill(size)
+        return f"the {size} ranks {trouble}.\n{job.log.text()}{job.ranks[0].stderr.text()}" if trouble else ""
+
+    def _end_jobs(self, is_last: bool) -> None:
+        """Those that have no test left. As with a session's fixtures, trouble is an error of the test before."""
+        ended = [size for size, job in self._jobs.items() if is_last or job.expects is None]
+        if troubles := "".join(map(self._stop, ended)):
+            pytest.fail(troubles, pytrace=False)
 
     def _kill(self, size: int) -> None:
         if job := self._jobs.pop(size, None):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -45,4 +46,7 @@ def merge(folder: Path) -> None:
     """Add what the ranks of a job that has ended have measured."""
     for path in folder.glob("*.coverage") if (measurement := _current()) else ():
         (data := sys.modules["coverage"].CoverageData(str(path))).read()
-        measurement.get_data().update(data)
+        # It warns that this process has measured nothing, which is no matter.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            measurement.get_data().update(data)

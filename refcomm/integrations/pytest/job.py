@@ -9,12 +9,12 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from refcomm.integrations.pytest import launcher
 from refcomm.integrations.pytest.launcher import LaunchError
-from refcomm.integrations.pytest.stream import Stream, polling
+from refcomm.integrations.pytest.stream import Outbox, Stream, polling
 from refcomm.integrations.pytest.verdicts import Records
 from refcomm.records.model import Json
 from refcomm.records.processes import descendants
@@ -38,9 +38,12 @@ class Process:
 class Job:
     """`orders` tell each rank how to start its pytest."""
 
-    def __init__(self, folder: Path, size: int, chosen_launcher: str | None, orders: Json) -> None:
+    def __init__(
+        self, folder: Path, size: int, chosen_launcher: str | None, environ: Mapping[str, str], orders: Json
+    ) -> None:
+        command = launcher.command(chosen_launcher, size)
         self.folder, self.size = folder, size
-        self.commands, self.log = Stream(folder / "commands"), Stream(folder / "launcher.log")
+        self.commands, self.log = Outbox(folder / "commands"), Stream(folder / "launcher.log")
         self.ranks: list[Process] = []
         # The test for which the ranks have kept their fixtures. It is empty if any will do, and None if none.
         self.expects: str | None = ""
@@ -52,8 +55,8 @@ class Job:
         program = [sys.executable, "-u", "-m", "refcomm", "run", "-m", f"{__package__}.rank", str(folder)]
         with self.log.path.open("ab") as log:
             self._launcher = subprocess.Popen(
-                [*launcher.command(chosen_launcher, size), *program],
-                env=launcher.environment(chosen_launcher) | {"REFCOMM_DIR": str(self.records.folder)},
+                [*command, *program],
+                env=launcher.environment(chosen_launcher, environ) | {"REFCOMM_DIR": str(self.records.folder)},
                 cwd=orders["cwd"], stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True,
             )  # fmt: skip
 
@@ -106,17 +109,16 @@ class Job:
         with contextlib.suppress(ProcessLookupError):
             os.kill(first["pid"] if first["host"] == socket.gethostname() else self._launcher.pid, signal.SIGUSR1)
 
-    def stop(self, limit: float) -> bool:
-        """Let the ranks tear their fixtures down and exit. False if they have failed to."""
+    def stop(self, limit: float) -> str | None:
+        """Let the ranks tear their fixtures down and exit. Says what has gone wrong, if anything has."""
         try:
             self.commands.send({"stop": True})
-            return self._launcher.wait(limit) == 0
+            return f"exited with status {status}" if (status := self._launcher.wait(limit)) else None
         except subprocess.TimeoutExpired:
-            return False
-        finally:
-            self.kill()
+            return f"did not exit within {limit:g} s"
 
     def kill(self) -> None:
+        self.commands.close()
         if self.status is None:
             # Launchers give their ranks seconds to heed SIGTERM.
             ranks = {int(process.hello.get("pid", 0)) for process in self._processes.values()}

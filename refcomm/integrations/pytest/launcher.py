@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import os
 import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 
 from refcomm.runtime.launchers import without_launch
 
@@ -42,9 +42,9 @@ def command(launcher: str | None, size: int) -> list[str]:
     return [sys.executable, "-S", "-c", _TIED_TO_PYTEST, path, *options, "-n", str(size)]
 
 
-def environment(launcher: str | None) -> dict[str, str]:
+def environment(launcher: str | None, environ: Mapping[str, str]) -> dict[str, str]:
     """Unless the user has chosen a launcher, it does not learn of a scheduler, and so keeps to this host."""
-    return _OPEN_MPI | without_launch(os.environ, keeps_allocation=bool(launcher))
+    return _OPEN_MPI | without_launch(environ, keeps_allocation=bool(launcher))
 
 
 @functools.cache

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import socket
 import sys
+import threading
 import warnings
 from collections.abc import Generator
 from pathlib import Path
@@ -18,9 +20,10 @@ from refcomm.errors import DistError
 from refcomm.integrations.pytest import coverage_data
 from refcomm.integrations.pytest.boundary import Boundary
 from refcomm.integrations.pytest.cases import case_of, key_of
-from refcomm.integrations.pytest.stream import Stream, polling
+from refcomm.integrations.pytest.stream import Outbox, Stream, polling
 from refcomm.records.model import Json
 from refcomm.tracker.sites import is_own
+from refcomm.watchdog.threads import own_threads
 
 # What is the controller's to do. Output is captured in files instead, which outlast a rank that hangs or crashes.
 _OPTIONS = {
@@ -32,7 +35,7 @@ _WRITERS_OF_THE_CACHE = ("lfplugin", "nfplugin", "stepwiseplugin")
 
 
 class Rank:
-    def __init__(self, folder: Path, orders: Json, events: Stream, terminal: TextIO) -> None:
+    def __init__(self, folder: Path, orders: Json, events: Outbox, terminal: TextIO) -> None:
         self.__name__ = "refcomm-rank"
         self._folder, self._orders, self._events, self._terminal = folder, orders, events, terminal
         self._coverage = coverage_data.start(orders["coverage"], events.path.with_suffix(".coverage"))
@@ -40,6 +43,7 @@ class Rank:
         self._warnings: list[list[Any]] = []
         self._number = 0
         self._stdout = sys.stdout
+        self._threads: set[threading.Thread] = set()
         self._config: pytest.Config
         self._boundary: Boundary
 
@@ -56,7 +60,9 @@ class Rank:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
         self._config = config
-        vars(config.option).update(_OPTIONS, basetemp=str(self._events.path.with_suffix(".tmp")))
+        vars(config.option).update(
+            _OPTIONS, **self._orders["options"], basetemp=str(self._events.path.with_suffix(".tmp"))
+        )
         if (files := self._orders["files"]) is not None:
             config.args[:] = files
             vars(config.option).update(lf=False, pyargs=False)
@@ -64,12 +70,14 @@ class Rank:
         if plugin := config.pluginmanager.get_plugin("faulthandler"):
             config.pluginmanager.unregister(plugin)
         # The terminal reporter keeps what it finds here.
-        sys.stdout = self._terminal
+        sys.stdout, self._threads = self._terminal, set(threading.enumerate())
         return (yield)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
         sys.stdout = self._stdout
+        # Those that plugins have started will not communicate, so they must not keep a deadlock from being proven.
+        own_threads.update(thread.ident or 0 for thread in set(threading.enumerate()) - self._threads)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._items[key_of(item)] = item
@@ -140,7 +148,9 @@ class Rank:
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._events.send({"report": self._serialized(report)})
+        # Of a subtest, only a failure says anything about the test.
+        if report.failed or type(report) is pytest.TestReport:
+            self._events.send({"report": self._serialized(report)})
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
         kind, place = warning_message.category, (warning_message.filename, warning_message.lineno)
@@ -163,13 +173,13 @@ class Rank:
 
 def main(folder: Path) -> int:
     orders = json.loads((folder / "orders.json").read_text())
-    events = Stream(folder / f"{socket.gethostname()}-{os.getpid()}.events")
+    events = Outbox(folder / f"{socket.gethostname()}-{os.getpid()}.events")
     events.send({"hello": {"host": socket.gethostname(), "pid": os.getpid()}})
     for descriptor, suffix in ((1, ".out"), (2, ".err")):
         with events.path.with_suffix(suffix).open("ab") as file:
             os.dup2(file.fileno(), descriptor)
     sys.path[:] = orders["path"]
-    with events.path.with_suffix(".log").open("w", buffering=1) as terminal:
+    with contextlib.closing(events), events.path.with_suffix(".log").open("w", buffering=1) as terminal:
         return pytest.main(orders["arguments"], [Rank(folder, orders, events, terminal)])
 
 

@@ -57,9 +57,12 @@ def plain_report(item: pytest.Item, when: Phase, text: str | None = None) -> pyt
 def merge(item: pytest.Item, attempt: Attempt, xfail: str | None) -> list[pytest.TestReport]:
     """As in pytest, there is no call after a setup that has not passed. A verdict fails the call."""
     setup = _merge_phase(item, attempt, "setup", [], None)
-    if setup.skipped and attempt.verdicts and not hasattr(setup, "wasxfail"):
+    if setup.failed:
+        setup = _merge_phase(item, attempt, "setup", attempt.verdicts, None)
+    elif setup.skipped and attempt.verdicts and not hasattr(setup, "wasxfail"):
         setup = plain_report(item, "setup")
-    call = [_merge_phase(item, attempt, "call", attempt.verdicts, xfail)] if setup.passed else []
+    has_call = attempt.verdicts or any(report.when == "call" for own in attempt.reports.values() for report in own)
+    call = [_merge_phase(item, attempt, "call", attempt.verdicts, xfail)] if setup.passed and has_call else []
     return [setup, *call, _merge_phase(item, attempt, "teardown", [], None)]
 
 

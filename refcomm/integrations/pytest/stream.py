@@ -3,27 +3,45 @@
 from __future__ import annotations
 
 import json
-import time
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from time import monotonic, sleep
+from typing import Any
 
 from refcomm.records.model import Json
 
 _LONGEST_PAUSE = 0.004
 
 
-class Stream:
-    """A file that one process appends to, and others follow. It is opened each time, so that NFS shows what is new."""
+class Outbox:
+    """A file of messages. It holds all that it needs from the start, since a test may mock `open`, `os` or `json`."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._name, self._position = path, str(path), 0
+        self.path, self._file = path, path.open("ab", buffering=0)
+        self._encode = json.JSONEncoder(default=repr, skipkeys=True).encode
+        self._dup, self._close = os.dup, os.close
 
     def send(self, message: Json) -> None:
-        with open(self._name, "ab") as file:
-            file.write(f"{json.dumps(message, default=repr)}\n".encode())
+        self._file.write(f"{self._encode(message)}\n".encode())
+        # NFS passes a write on when a descriptor is closed.
+        self._close(self._dup(self._file.fileno()))
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Stream:
+    """Follows a file that another process appends to. It is opened each time, so that NFS shows what is new."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._position = path, 0
+        self._open: Callable[[], Any] = partial(open, str(path), "rb", buffering=0)
+        self._decode = json.JSONDecoder().decode
 
     def receive(self) -> list[Json]:
-        return [json.loads(line) for line in self._read(whole_lines=True).splitlines()]
+        return [self._decode(line.decode()) for line in self._read(whole_lines=True).splitlines()]
 
     def text(self, whole_lines: bool = False) -> str:
         """What has been written since the last time."""
@@ -31,9 +49,9 @@ class Stream:
 
     def _read(self, whole_lines: bool) -> bytes:
         try:
-            with open(self._name, "rb", buffering=0) as file:
+            with self._open() as file:
                 file.seek(self._position)
-                data = file.read()
+                data: bytes = file.read()
         except FileNotFoundError:
             return b""
         data = data[: data.rfind(b"\n") + 1] if whole_lines else data
@@ -43,7 +61,7 @@ class Stream:
 
 def polling() -> Iterator[float]:
     """The seconds since it began, with pauses that are short against those."""
-    began = time.monotonic()
+    began = monotonic()
     while True:
-        yield (waited := time.monotonic() - began)
-        time.sleep(min(_LONGEST_PAUSE, 0.0003 + waited / 20))
+        yield (waited := monotonic() - began)
+        sleep(min(_LONGEST_PAUSE, 0.0003 + waited / 20))

@@ -11,7 +11,7 @@ from refcomm.analysis.activity import detail_lines, rank_state
 from refcomm.analysis.diagnosis import diagnose
 from refcomm.analysis.graph import WaitGraph
 from refcomm.analysis.stalls import explain
-from refcomm.analysis.waits import is_intercepted, takes_a_message
+from refcomm.analysis.waits import Wait, is_intercepted, takes_a_message
 from refcomm.monitor.verdicts import may_fail_early
 from refcomm.ranks import name_ranks
 from refcomm.records import layout
@@ -21,7 +21,7 @@ from refcomm.tracker.failure import report, verdict_text
 
 # Younger waits are how healthy tests look.
 STALL_AGE = 0.25
-# A group with so short a timeout raises by itself in good time, and the test may be about that.
+# A call with so short a timeout raises in good time.
 _SHORT_TIMEOUT = 10.0
 
 
@@ -41,9 +41,8 @@ class Records:
         """The verdict if some rank waits for one that is `through`, each with how it has left the test."""
         for run in self._runs(through):
             graph = WaitGraph(run, STALL_AGE)
-            lost = [wait for wait in graph.waits if wait.lost and may_fail_early(graph, wait)]
-            lost = [wait for wait in lost if all(call.mode != layout.BOUNDED for call in wait.calls.values())]
-            if lost := [wait for wait in lost if wait.group.timeout > _SHORT_TIMEOUT]:
+            waits = [wait for wait in graph.waits if wait.lost and may_fail_early(graph, wait)]
+            if lost := [wait for wait in waits if not _ends_by_itself(run, wait)]:
                 return report(explain(graph, lost), None)
         return None
 
@@ -106,6 +105,16 @@ class Records:
                     if rank in run.records and not run.records[rank].has_exited:
                         run.records[rank].state["ending"] = {"how": "finished", "by": how, "fate": "left the test"}
                 yield run
+
+
+def _ends_by_itself(run: Run, wait: Wait) -> bool:
+    """Whether the call is about to raise, which the test may be waiting to see."""
+    if wait.group.timeout <= _SHORT_TIMEOUT or any(call.mode == layout.BOUNDED for call in wait.calls.values()):
+        return True
+    awaited = [run.records[rank] for rank in wait.lost]
+    groups = [record.groups[wait.group.name] for record in awaited if wait.group.name in record.groups]
+    has_really_left = any("fate" not in record.ending for record in awaited) or any(group.closed for group in groups)
+    return has_really_left and not is_intercepted(run)
 
 
 def _start_of(folder: Path) -> int:
