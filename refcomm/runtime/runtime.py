@@ -184,7 +184,8 @@ class Runtime(Context):
             if not self.watchdog.threaded:
                 self.progress.sweep()
             self.watchdog.tick()
-            self.watchdog.closed.wait(min(0.05, 0.0002 + (time.monotonic() - began) / 20))
+            # Not a wait for the event: from 3.15 on, Python refuses to wait for a lock as it shuts down.
+            time.sleep(min(0.02, 0.0002 + (time.monotonic() - began) / 20))
 
     def on_closed(self, clean: bool) -> None:
         self.progress.stop()

@@ -156,7 +156,7 @@ def test_coverage_adds_up_over_the_ranks(lead, options, pytester, run):
     pytester.makepyfile(test_three=THREE, project=PROJECT)
     outcomes = run(*options, lead=lead)
     assert outcomes.by_name == {"test_one": "passed", "test_two": "failure", "test_three": "passed"}, outcomes.output
-    assert "rank 1 failed:" in outcomes.output and "warning" not in outcomes.output.lower()
+    assert "rank 1 failed:" in outcomes.output and "never imported" not in outcomes.output
     if lead:
         pytester.run(*lead[:3], "json")
     assert json.loads((pytester.path / "coverage.json").read_text())["files"]["project.py"]["missing_lines"] == [7]

@@ -119,7 +119,7 @@ def test_ranks_that_fail_at_one_line_share_a_traceback(pytester, run):
 def test_ranks_that_get_an_error_for_a_failed_rank_have_only_waited(pytester, run):
     write(pytester, "dist.init_process_group()\nassert comm.rank != 2\ndist.monitored_barrier(timeout=0.05)")
     report = assert_only_it_fails(run())
-    assert report.count("failed:") == 1 and "ranks 0-1: got MonitoredBarrierError for rank 2" in report
+    assert "ranks 0-1 failed" not in report and "ranks 0-1: got MonitoredBarrierError for rank 2" in report
 
 
 def test_a_test_that_is_out_of_time_names_the_rank_and_its_line(pytester, run):

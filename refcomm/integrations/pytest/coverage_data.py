@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +16,17 @@ def _current() -> Any:
     return coverage and coverage.Coverage.current()
 
 
+def _expect_gaps(measurement: Any) -> None:
+    """A process may run none of the project's code, since the others do."""
+    gaps = ["no-data-collected", "module-not-imported", "module-not-measured"]
+    measurement.set_option("run:disable_warnings", [*{*measurement.get_option("run:disable_warnings"), *gaps}])
+
+
 def settings() -> Json | None:
     """Those of the controller's measurement, if it makes one."""
     if not (measurement := _current()):
         return None
+    _expect_gaps(measurement)
     options = {name: measurement.get_option(f"run:{name}") or None for name in _OPTIONS}
     return options | {"config_file": measurement.config.config_file or False}
 
@@ -31,7 +37,7 @@ def start(options: Json | None, path: Path) -> Any:
     import coverage
 
     measurement = coverage.Coverage(data_file=str(path), data_suffix=False, **options)
-    measurement.set_option("run:disable_warnings", ["no-data-collected", "module-not-imported", "module-not-measured"])
+    _expect_gaps(measurement)
     measurement.start()
     return measurement
 
@@ -46,7 +52,4 @@ def merge(folder: Path) -> None:
     """Add what the ranks of a job that has ended have measured."""
     for path in folder.glob("*.coverage") if (measurement := _current()) else ():
         (data := sys.modules["coverage"].CoverageData(str(path))).read()
-        # It warns that this process has measured nothing, which is no matter.
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            measurement.get_data().update(data)
+        measurement.get_data().update(data)

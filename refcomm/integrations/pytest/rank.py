@@ -138,9 +138,9 @@ class Rank:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
-        if call.excinfo and not self._config.getoption("fulltrace"):
-            frames = call.excinfo.traceback
-            call.excinfo.traceback = frames.filter(lambda entry: not is_own(str(entry.path))) or frames
+        for entry in call.excinfo.traceback if call.excinfo else ():
+            if is_own(str(entry.path)):
+                entry.frame.f_globals["__tracebackhide__"] = True
         report = yield
         error = call.excinfo and call.excinfo.value
         report.error_type = error and type(error).__name__
