@@ -43,6 +43,8 @@ test-ucc: $(UCC)/.test
 
 test-matrix: $(MATRIX:%=test-matrix-%)
 
+# Intel MPI buffers a send of many megabytes, so that program does not deadlock.
+test-matrix-newest: MATRIX_FAULTS += -k "not all_send_a_large_message"
 test-matrix-ucc-1.5: export REFCOMM_BACKEND = ucc
 test-matrix-ucc-1.5: MATRIX_FAULTS += tests/ucc
 test-matrix-%: $(MATRIX_ENV)%/.test

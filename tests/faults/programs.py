@@ -267,8 +267,8 @@ def both_receive():
 
 def all_send():
     for turn in range(4):
-        early = dist.irecv(np.ones(2_000_000), (RANK - 1) % SIZE) if turn < 3 else None
-        dist.send(np.ones(2_000_000), (RANK + 1) % SIZE)  # at: send
+        early = dist.irecv(np.ones(100_000), (RANK - 1) % SIZE) if turn < 3 else None
+        dist.send(np.ones(100_000), (RANK + 1) % SIZE)  # at: send
         early.wait()
 
 

@@ -123,6 +123,8 @@ def neighbours():
 
 @case
 def persistent_in_any_order():
+    if MPI.get_vendor()[0] == "Intel MPI":
+        return "hangs, also without refcomm"
     one, two = np.ones(1), np.full(1, rank)
     try:
         requests = [comm.Allreduce_init(MPI.IN_PLACE, one), comm.Bcast_init(two, 1)]
