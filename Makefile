@@ -183,6 +183,7 @@ $(FENICS)/.test: FROM_PIP = --editable . pytest pytest-mpi numba-mpi
 $(MATRIX_ENV)%/.test: FROM_PIP = --editable . ml_dtypes pytest pytest-mpi pytest-xdist
 $(MATRIX_ENV)openmpi-4.1/.test: FROM_CONDA = python=3.12 openmpi=4.1 mpi4py numpy
 $(MATRIX_ENV)oldest/.test: FROM_CONDA = python=3.10 mpich=3.4 mpi4py=4.0 numpy=1.24
+$(MATRIX_ENV)oldest/.test: FROM_PIP += 'numpy==1.24.*'
 $(MATRIX_ENV)newest/.test: FROM_CONDA = python=3.15
 $(MATRIX_ENV)newest/.test: FROM_PIP += impi-rt
 $(MATRIX_ENV)ucc-1.5/.test: FROM_CONDA = python=3.13 openmpi ucc=1.5.0 mpi4py numpy

@@ -9,6 +9,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from refcomm.analysis.wording import printable
 from tests import jobs
 from tests.test_spmd import SPMD, assert_all_ranks_passed, suite_arguments
 from tests.watch.harness import RUN, Watched, at, torchrun
@@ -28,7 +29,7 @@ CHECKS = [
 ]
 # Each fault's options, and the kind of its finding.
 FAULTS = {
-    "late": (["--timeout", 20], "missing"),
+    "late": (["--timeout", 15], "missing"),
     "raises": ([], "exited"),
     "shape": (["--check"], "mismatch"),
     "nan": (["--verify", "finite"], "nonfinite"),
@@ -95,14 +96,14 @@ class Trial:
             basics["Versions"] = part(self.program, 0, ["-c", SURROUNDINGS])
         yield 75, basics
         yield 25, {"Benchmark, briefly": part(self.program, 2, [benchmark, "--brief"])}
-        yield 65, {f"Watched NCCL job: {fault}": part(self.watched, fault) for fault in FAULTS}
+        yield 80, {f"Watched NCCL job: {fault}": part(self.watched, fault) for fault in FAULTS}
         suites = {
             "SPMD suite on CuPy": part(self.suite, 2, "cupy", [""]),
             "SPMD suite on CUDA torch": part(self.suite, 2, "cuda-torch", [""]),
             "SPMD suite on the array interface": part(self.suite, 3, "cuda-interface", [""]),
             "All value checks": part(self.suite, 2, "cupy", ["test_verify.py"], REFCOMM_VERIFY="all"),
         }
-        yield 240, suites
+        yield 225, suites
         yield 45, {"Benchmark": part(self.program, 2, [benchmark])}
 
 
@@ -128,7 +129,7 @@ def markdown(results, is_simulated, is_whole):
     lines += ["| Part | Result | Seconds |", "|---|---|---|"]
     lines += [f"| {name} | {result} | {seconds:.0f} |" for name, result, seconds, _ in results]
     for name, _, _, text in results:
-        if kept := text.strip().splitlines()[-LINES_KEPT:]:
+        if kept := printable(text).strip().splitlines()[-LINES_KEPT:]:
             lines += ["", f"## {name}", "", *(f"    {line}" for line in kept)]
     return "\n".join(lines) + "\n"
 

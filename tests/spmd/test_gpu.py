@@ -243,6 +243,8 @@ OTHER_WAY = "staged" if oracle.ARRAYS == "simulated-aware" and jobs.BACKEND == "
 
 
 @only_simulated
+# The oracle waits for a CuPy array's stream itself.
+@pytest.mark.applies(oracle.ARRAYS != "simulated-cupy")
 @pytest.mark.mpi(min_size=2)
 @pytest.mark.parametrize("wait", [wait for wait, (*_, way) in WAITS.items() if way != OTHER_WAY])
 def test_each_wait_is_needed(wait, monkeypatch, size):
