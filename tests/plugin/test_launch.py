@@ -47,6 +47,8 @@ def test_a_launch_that_fails_is_an_error_with_its_cause(launcher, text, pytester
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_no_rank_outlives_pytest(number, tmp_path):
     (tmp_path / "test_it.py").write_text(TWO + "    open('inside', 'w').close()\n    time.sleep(600)")
+    # A shell's background job starts with it ignored.
+    (tmp_path / "conftest.py").write_text("import signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)")
     with jobs.Job(0, ["-m", "pytest"], tmp_path) as job:
         job.until((tmp_path / "inside").exists)
         job.process.send_signal(number)

@@ -46,7 +46,7 @@ FAULTS = {
     ),
     "unreceived": ("comm.rank or comm.send(1, 1, tag=5)", ["never received", "rank 0 sent rank 1", "tag 5", 1]),
     "unreceived and freed": (
-        "own = comm.Dup()\ncomm.rank or own.send(1, 1, tag=5)\nown.Barrier()\nown.Free()",
+        "own = comm.Dup()\ncomm.rank or own.send(1, 1, tag=5)\nrequest.addfinalizer(own.Free)",
         ["never received", 2],
     ),
     "one more collective": ("comm.rank or comm.bcast(1)", ["rank 0 made bcast", "ranks 1-2 never did", 1]),

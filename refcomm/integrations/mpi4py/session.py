@@ -106,11 +106,6 @@ class Session(Interception):
         is_uncertain = any(group.is_uncertain and not group.counters.closed for group in settled.values())
         return audit.findings + audit.misuses * are_errors, audit.unanswered, not (is_uncertain or audit.warnings)
 
-    def has_message(self) -> bool:
-        """A probe that finds nothing also drives MPI's progress, so a second one may."""
-        probe = original(MPI.Comm, "Iprobe")
-        return any(probe(comm) or probe(comm) for comm, _ in self.interceptor.groups.live())
-
     def release(self) -> None:
         self.tracker.note(leaving=True, closing=True)
 

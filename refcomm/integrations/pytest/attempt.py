@@ -70,7 +70,7 @@ class Attempt:
         loose_ends = [text for review in reviews for text in review["unanswered"]]
         pending: list[str] = []
         in_flight, self._job.in_flight = self._job.in_flight, sum(review["in_flight"] for review in reviews)
-        have_messages = [rank for rank, review in self.reviews.items() if review["has_message"]]
+        have_messages = {(group, rank) for rank, review in self.reviews.items() for group in review["with_messages"]}
         wants_a_look = any(review["wants_a_look"] for review in reviews) or self._records.has_new_runs()
         if wants_a_look or have_messages or in_flight != self._job.in_flight:
             faults, pending = self._records.loose_ends(have_messages)

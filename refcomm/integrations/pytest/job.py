@@ -48,7 +48,7 @@ class Job:
         # The test for which the ranks have kept their fixtures. It is empty if any will do, and None if none.
         self.expects: str | None = ""
         self.records = Records(folder / "records")
-        # The ranks' counts of the messages that are under way, after the last test.
+        # The ranks' counts of the messages of refcomm's own API that are under way, after the last test.
         self.in_flight = 0
         self._processes: dict[Path, Process] = {}
         (folder / "orders.json").write_text(json.dumps(orders))

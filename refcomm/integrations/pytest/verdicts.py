@@ -16,7 +16,7 @@ from refcomm.monitor.verdicts import may_fail_early
 from refcomm.ranks import name_ranks
 from refcomm.records import layout
 from refcomm.records.folder import UnreadableRun, children, load_run
-from refcomm.records.model import Record, RecordedCall, Run
+from refcomm.records.model import RecordedCall, Run
 from refcomm.tracker.failure import report, verdict_text
 
 # Younger waits are how healthy tests look.
@@ -77,8 +77,8 @@ class Records:
         head += f": {name_ranks(busy)} {'is' if len(busy) == 1 else 'are'} still running." if busy else "."
         return "\n".join([head, *wording.folded_lines(texts), *detail_lines(run, busy)])
 
-    def loose_ends(self, have_messages: Collection[int]) -> tuple[list[str], list[str]]:
-        """After a test: its faults, and the requests that it has left pending. `have_messages` is what MPI says."""
+    def loose_ends(self, have_messages: Collection[tuple[str, int]]) -> tuple[list[str], list[str]]:
+        """After a test: its faults, and its pending requests. MPI has found messages for these groups and ranks."""
         faults, pending = [], {}
         for run in self._runs():
             for rank, record in run.records.items():
@@ -125,16 +125,8 @@ def _could_take_a_later_call(call: RecordedCall) -> bool:
     return call.is_open and (call.kind == layout.COLLECTIVE or takes_a_message(call))
 
 
-def _keep_the_unreceived(run: Run, have_messages: Collection[int]) -> None:
-    """Counters miss a receive that has failed, so MPI has the last word. It cannot be asked of a freed communicator."""
-
-    def may_have_one(receiver: Record | None, group: str) -> bool:
-        if receiver is None or group not in receiver.groups:
-            return False
-        has_failed = any(call.state == "failed" for call in receiver.calls)
-        return not has_failed if receiver.groups[group].closed else receiver.rank in have_messages
-
+def _keep_the_unreceived(run: Run, have_messages: Collection[tuple[str, int]]) -> None:
     for record in run.records.values():
-        for (group, target), tags in record.channels.items():
-            if not may_have_one(run.records.get(target), group):
+        for group_and_target, tags in record.channels.items():
+            if group_and_target not in have_messages:
                 tags.update({tag: (0, received) for tag, (_, received) in tags.items()})
