@@ -18,6 +18,7 @@ except ImportError:
         raise
     bfloat16 = np.float16
 BFLOAT16 = np.dtype(bfloat16)
+IS_NUMPY_1 = np.__version__.startswith("1.")
 INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = [np.dtype("float16"), BFLOAT16, np.dtype("float32"), np.dtype("float64")]
 COMPLEX = [np.dtype("complex64"), np.dtype("complex128")]

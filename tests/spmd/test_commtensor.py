@@ -193,7 +193,7 @@ TORCH_WRITES = """
 @two_ranks
 @pytest.mark.parametrize(
     ("library", "write"),
-    [("numpy", write) for write in routes(WRITES + NUMPY_WRITES)]
+    [("numpy", write) for write in routes(WRITES + NUMPY_WRITES) if "dlpack" not in write or not oracle.IS_NUMPY_1]
     + [pytest.param("torch", write, marks=pytest.mark.torch) for write in routes(WRITES + TORCH_WRITES)],
 )
 def test_a_write_waits_for_a_call_that_reads(library, write, late, rank):

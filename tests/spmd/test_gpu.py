@@ -189,7 +189,7 @@ def through_dlpack(array):
     def export(stream, max_version):
         simulated.stream_at(stream).wait_event(streams()[0].record())
         # NumPy makes the capsule, around an address that it never reads.
-        return simulated._at(array.data.ptr, array.shape, None, array.dtype, array).__dlpack__(max_version=max_version)
+        return simulated._at(array.data.ptr, array.shape, None, array.dtype, array).__dlpack__()
 
     return types.SimpleNamespace(__dlpack__=export, __dlpack_device__=array.__dlpack_device__)
 

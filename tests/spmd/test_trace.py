@@ -470,7 +470,7 @@ def test_reductions_of_a_gathered_list(size):
         dist.all_gather(parts, x)
         return np.mean(parts, axis=0) + np.max([x, parts[0]]) * np.prod(x.shape)
 
-    assert names(assert_replays(fn))[-5:] == ["mean", "max", "multiply", "add", "output"]
+    assert names(assert_replays(fn))[-5:] == ["mean", np.max.__name__, "multiply", "add", "output"]
 
 
 @pytest.mark.torch

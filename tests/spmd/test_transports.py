@@ -57,7 +57,8 @@ def test_all_ranks_get_the_same_bits_every_time(dtype, rank):
     random = np.random.default_rng(rank)
     for length in (1, 500, 280_003 // dtype.itemsize):
         parts = random.normal(size=(2, length)) * 3.0**rank
-        parts[0, 1::7] = random.choice([0.0, -0.0, np.nan, -np.nan], parts[0, 1::7].size)
+        # Which of two NaNs NumPy 1 keeps depends on where the arrays lie.
+        parts[0, 1::7] = random.choice([0.0, -0.0, np.nan, -np.nan][: 4 - oracle.IS_NUMPY_1], parts[0, 1::7].size)
         given = (parts[0] + 1j * parts[1] if dtype.kind == "c" else parts[0]).astype(dtype)
         for op in oracle.reductions(dtype):
             results = set()

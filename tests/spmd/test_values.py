@@ -74,6 +74,7 @@ def test_arrays_of_several_chunks(name, rank):
 )
 def test_other_array_libraries(library):
     dtypes = [dtype for dtype in oracle.NUMERIC if dtype != oracle.BFLOAT16 or "torch" in library]
+    dtypes = [dtype for dtype in dtypes if not (dtype.kind == "b" and library == "dlpack" and oracle.IS_NUMPY_1)]
     for seed, name in enumerate(EVERY):
         for dtype in dtypes:
             hold = functools.partial(oracle.Held, layout=("dense", "strided", "fortran")[seed % 3], library=library)
