@@ -116,7 +116,8 @@ def attempt(name, way, scratch, limit):
         result = "OUT OF TIME" if str(error).startswith("the job did not end") else "FAILED"
         text = traceback.format_exc()
     seconds = time.monotonic() - began
-    print(f"{name}: {result} in {seconds:.0f} s", *[text] * (result != "passed"), sep="\n", flush=True)
+    # In one write, since parts end side by side.
+    print(f"{name}: {result} in {seconds:.0f} s\n" + text * (result != "passed"), end="", flush=True)
     return name, result, seconds, text
 
 

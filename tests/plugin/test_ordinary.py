@@ -182,6 +182,15 @@ def test_the_ranks_get_nothing_from_fixtures_of_pytests_process(pytester, run):
     assert run().by_name == {"test_serial": "passed", "test_ranks": "passed"}
 
 
+def test_the_worlds_of_tests_that_pass_leave_no_records(pytester, run):
+    pytester.makepyfile(
+        "import pytest, refcomm\n@pytest.mark.ranks(2)\n@pytest.mark.parametrize('_', range(5))\n"
+        "def test_world(_):\n    refcomm.init_process_group()\n    refcomm.destroy_process_group()"
+    )
+    assert list(run().by_name.values()) == ["passed"] * 5
+    assert len(list(pytester.path.glob("runpytest-*/ranks-2-0/records/*/rank-0.*"))) <= 2
+
+
 def test_a_projects_own_comm_wins(pytester, run):
     pytester.makeconftest("import pytest\n@pytest.fixture\ndef comm(comm):\n    return comm.Split(comm.rank)")
     pytester.makepyfile("import pytest\n@pytest.mark.ranks(2)\ndef test_alone(comm):\n    assert comm.size == 1")

@@ -135,10 +135,10 @@ class Controller:
         if not hasattr(self._config, "workerinput"):
             return self._following[item].key if item in self._following else None
         # xdist tells a worker only of its next test.
-        following = self.cases.get(nextitem) if nextitem else None
-        return (
-            following.key if isinstance(following, Case) and following.size == case.size else "" if nextitem else None
-        )
+        if nextitem is None:
+            return None
+        following = self.cases.get(nextitem)
+        return following.key if isinstance(following, Case) and following.size == case.size else ""
 
     def _run(self, item: pytest.Item, case: Case, nextitem: pytest.Item | None) -> list[pytest.TestReport]:
         if (job := self._jobs.get(case.size)) and (job.status is not None or job.expects not in ("", case.key)):
@@ -167,15 +167,15 @@ class Controller:
             self._kill(case.size)
         elif has_failed or not may_go_on:
             self._stop(case.size, _AFTER_A_FAILURE)
+        else:
+            job.records.discard_ended()
         return made
 
     def _sections(self, job: Job, attempt: Attempt) -> reports.Sections:
         texts: dict[str, dict[int, str]] = defaultdict(dict)
         for rank, process in enumerate(job.ranks):
-            texts["Captured stdout"][rank], texts["Captured stderr"][rank] = (
-                process.stdout.text(),
-                process.stderr.text(),
-            )
+            texts["Captured stdout"][rank] = process.stdout.text()
+            texts["Captured stderr"][rank] = process.stderr.text()
             for title, text in attempt.reports[rank][-1].sections if attempt.reports[rank] else ():
                 texts[title][rank] = text
         log = job.log.text(whole_lines=True)

@@ -17,6 +17,7 @@ from refcomm.ranks import name_ranks
 from refcomm.records import layout
 from refcomm.records.folder import UnreadableRun, children, load_run
 from refcomm.records.model import RecordedCall, Run
+from refcomm.tracker.closing import remove_records
 from refcomm.tracker.failure import report, verdict_text
 
 # Younger waits are how healthy tests look.
@@ -31,7 +32,8 @@ class Records:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._seen: set[Path] = set()
-        self._ended: set[Path] = set()
+        # Those that all ranks have left, each with the ranks whose files are still there.
+        self._ended: dict[Path, list[int]] = {}
 
     def has_new_runs(self) -> bool:
         # The first is the job's own.
@@ -93,14 +95,21 @@ class Records:
             faults += [finding.message for finding in history.find_unreceived(run)]
         return faults, wording.folded_lines(pending)
 
+    def discard_ended(self) -> None:
+        """After a test that has passed. They take megabytes for each rank."""
+        for folder, ranks in self._ended.items():
+            if ranks:
+                remove_records(folder, ranks)
+                ranks.clear()
+
     def _runs(self, through: Mapping[int, str] | None = None) -> Iterator[Run]:
         """Oldest first. One that all ranks have left is given once."""
-        for folder in sorted(set(children(self.folder)) - self._ended, key=_start_of):
+        for folder in sorted(set(children(self.folder)).difference(self._ended), key=_start_of):
             with contextlib.suppress(UnreadableRun):
                 run = load_run(folder)
                 self._seen.add(folder)
                 if len(run.records) == run.world_size and all(one.has_exited for one in run.records.values()):
-                    self._ended.add(folder)
+                    self._ended[folder] = list(run.records)
                 for rank, how in (through or {}).items():
                     if rank in run.records and not run.records[rank].has_exited:
                         run.records[rank].state["ending"] = {"how": "finished", "by": how, "fate": "left the test"}
