@@ -36,10 +36,12 @@ _LOCAL_RANKS = (
 )
 # What makes a process a rank of a job, and what tells a launcher of a scheduler's hosts. A user's tuning is neither.
 _OF_A_LAUNCH = re.compile(
-    "(PMIX?|PRTE|OMPI)_(?!MCA_|ALLOW_)|OMPI_MCA_(ess|orte_|pmix)|HYDI_|MPI_LOCAL|MPIR_CVAR_CH3_INTERFACE|(PALS|ALPS|JSM)_"
-    "|SLURM_(STEP|PROCID|LOCALID|GTIDS|CPU_BIND)"
+    "(PMIX?|PRTE|OMPI)_(?!MCA_|ALLOW_)|OMPI_MCA_(ess|orte_|pmix)|HYDI_|MPI_LOCAL|MPIR_CVAR_CH3_INTERFACE"
+    "|PALS_|ALPS_APP_|JSM_|SLURM_(STEP|PROCID|LOCALID|GTIDS|CPU_BIND)"
 )
-_OF_AN_ALLOCATION = re.compile("(SLURM|PBS|LSB|FLUX|PE)_|HYDRA_(HOST_FILE|BOOTSTRAP|LAUNCHER)|I_MPI_HYDRA_")
+_OF_AN_ALLOCATION = re.compile(
+    "(SLURM|PBS|LSB)_|FLUX_(URI|JOB_|TASK_|KVS_|PMI_)|PE_HOSTFILE|HYDRA_(HOST_FILE|BOOTSTRAP|LAUNCHER)|I_MPI_HYDRA_"
+)
 
 
 def without_launch(environ: Mapping[str, str], keeps_allocation: bool = False) -> dict[str, str]:

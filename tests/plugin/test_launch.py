@@ -56,7 +56,7 @@ def test_no_rank_outlives_pytest(number, tmp_path):
 
 
 def test_a_new_launch_keeps_the_users_tuning():
-    tuning = dict.fromkeys(["OMPI_MCA_btl", "PMIX_MCA_psec", "UCX_TLS", "OMPI_ALLOW_RUN_AS_ROOT", "PATH"], "")
+    tuning = dict.fromkeys(["OMPI_MCA_btl", "PMIX_MCA_psec", "UCX_TLS", "OMPI_ALLOW_RUN_AS_ROOT", "FLUX_LIMITER"], "")
     launch = dict.fromkeys(["OMPI_COMM_WORLD_RANK", "PMI_FD", "PMIX_RANK", "OMPI_MCA_ess", "SLURM_STEP_ID"], "")
     allocation = {"SLURM_JOB_ID": ""}
     assert without_launch(tuning | launch | allocation) == tuning

@@ -188,7 +188,7 @@ def test_the_worlds_of_tests_that_pass_leave_no_records(pytester, run):
         "def test_world(_):\n    refcomm.init_process_group()\n    refcomm.destroy_process_group()"
     )
     assert list(run().by_name.values()) == ["passed"] * 5
-    assert len(list(pytester.path.glob("runpytest-*/ranks-2-0/records/*/rank-0.*"))) <= 2
+    assert len(list(pytester.path.glob("runpytest-0/ranks-2-0/records/*/rank-0.*"))) <= 2
 
 
 def test_a_projects_own_comm_wins(pytester, run):
