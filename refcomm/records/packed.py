@@ -36,10 +36,11 @@ class PackedEntries:
         self._offsets: dict[int, bytes] = {}
         if rows is None or not self._count:
             return
-        columns = np.ascontiguousarray(rows).view(_WORD).reshape(-1, _WORDS).T.copy()
-        self._bases = columns.min(axis=1)
+        # A rank reads its record in finalizers too, where NumPy's `view` of records, `min` and `max` cannot import.
+        columns = np.frombuffer(rows.tobytes(), _WORD).reshape(-1, _WORDS).T.copy()
+        self._bases = np.minimum.reduce(columns, axis=1)
         # A difference may wrap round, and then so does the sum that undoes it.
-        for word, span in enumerate((columns.max(axis=1) - self._bases).view("<u4").tolist()):
+        for word, span in enumerate((np.maximum.reduce(columns, axis=1) - self._bases).view("<u4").tolist()):
             if span:
                 dtype = _OFFSETS[1 if span < 1 << 8 else 2 if span < 1 << 16 else 4]
                 self._offsets[word] = (columns[word] - self._bases[word]).astype(dtype).tobytes()
@@ -64,7 +65,7 @@ class PackedEntries:
         for word in self._offsets:
             words[:, word] = self._column(word)[indices]
         words += self._bases
-        return words.view(layout.ENTRY)[:, 0]
+        return np.frombuffer(words.ravel(), layout.ENTRY)
 
     def key(self, *fields: str) -> Hashable:
         """Equal only for entries that are equal in `fields`. It is cheap to hash and compare once they `share`."""

@@ -5,6 +5,7 @@ FORM is "plain" or "large". The C calls go through ctypes, with the types that t
 
 import ctypes
 import sys
+import time
 
 import numpy as np
 from mpi4py import MPI
@@ -317,6 +318,9 @@ sys.meta_path = None
 for part in (collectives, messages, communicators, windows, files):
     part()
     world.Barrier()
+# Long enough for the watchdogs to be asked for their records.
+time.sleep(2.5 * (rank == 0))
+world.Barrier()
 sys.modules.update(loaded[0])
 sys.meta_path = loaded[1]
 if rank == 0:
