@@ -146,6 +146,8 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(8) as threads:
         phases = list(Trial(Path(scratch), options.simulated).phases())
         for number, (limit, parts) in enumerate(phases[:2] if options.basics else phases, 1):
+            # A rehearsal is of the harness, on whichever cores there are, and not of the time that it takes.
+            limit *= 4 if options.simulated else 1
             running = [threads.submit(attempt, name, way, scratch, limit) for name, way in parts.items()]
             results += [part.result() for part in running]
             # After each phase, so that a run that is cut off leaves what it has found.

@@ -8,7 +8,7 @@ from tests.gpu import report
 
 def test_the_basics_on_the_simulated_gpu(tmp_path):
     pytest.importorskip("torch")
-    job = jobs.run(0, ["-m", "tests.gpu.report", "--simulated", "--basics"], tmp_path, limit=200)
+    job = jobs.run(0, ["-m", "tests.gpu.report", "--simulated", "--basics"], tmp_path, limit=450)
     assert job.status == 0 and job.output.endswith("7 passed, 0 failed\n"), job.output
     text = (tmp_path / "build" / "gpu-report.md").read_text()
     for expected in ("A rehearsal", "The later parts have not run", "| Streams | passed |", "by hand", "GPU to MPI"):

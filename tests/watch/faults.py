@@ -222,7 +222,8 @@ def sharded_with_a_skipped_layer():
 
     mesh = init_device_mesh("cpu", (size,))
     layers = [fully_shard(nn.Linear(8, width), mesh=mesh) for width in (8, 16)]
-    batch = torch.ones(4, 8)
+    # FSDP's first call is slow, and gloo may abort the job before the slowest rank has made its own.
+    batch = fully_shard(nn.Linear(8, 8), mesh=mesh)(torch.ones(4, 8))
     for layer in layers[last:]:
         batch = layer(batch)  # at: sharded
 
