@@ -17,6 +17,7 @@ from refcomm.transports.patching import Method, original, patch, renamed
 from refcomm.verify.loans import Loan
 
 _Request, _Prequest = MPI.Request, MPI.Prequest
+_IS_OPEN_MPI_4 = MPI.get_vendor()[0] == "Open MPI" and MPI.get_vendor()[1] < (5,)
 
 
 def install(interceptor: Interceptor, pending: PendingRequests) -> None:
@@ -105,7 +106,7 @@ class _RequestWrappers:
     def several(self, method: Method, form: str, waits: bool) -> Method:
         name, pending = f"Request.{method.__name__}", self._pending
         await_request = self._await
-        complete = _by_testing_first(method) if waits and form == "all" else method
+        complete = _by_testing_first(method) if waits and form == "all" and _IS_OPEN_MPI_4 else method
 
         def several(cls: type, requests: Any, status: Any = None) -> Any:
             if type(requests) is not list:
@@ -245,7 +246,10 @@ class _RequestWrappers:
 
 
 def _by_testing_first(wait_all: Method) -> Method:
-    """For requests that are over. Open MPI 4's Waitall never returns if it begins with one that has failed."""
+    """For requests that are over. Open MPI 4's Waitall never returns if it begins with one that has failed.
+
+    It is not for every MPI: MPICH 5.0's Testall fails on a persistent collective that has been asked about.
+    """
     pickles = wait_all.__name__.islower()
     test_all = original(MPI.Request, "testall" if pickles else "Testall")
 
