@@ -45,8 +45,8 @@ def step(length=4):
 
 
 def until_released():
-    while not Path("go").exists():
-        time.sleep(0.02)  # at: idle
+    # On one line, so that a stack names that line whenever it is taken.
+    while not os.access("go", os.F_OK): time.sleep(0.02)  # noqa: E701  # fmt: skip  # at: idle
 
 
 def late_for_start_up():

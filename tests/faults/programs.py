@@ -39,8 +39,8 @@ def tell(name, **facts):
 
 
 def wait_for(name):
-    while not Path(name).exists():
-        time.sleep(0.02)  # at: idle
+    # On one line, so that a stack names that line whenever it is taken.
+    while not os.access(name, os.F_OK): time.sleep(0.02)  # noqa: E701  # fmt: skip  # at: idle
 
 
 def load_shard():

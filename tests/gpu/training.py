@@ -20,8 +20,8 @@ fault = fault if rank == size - 1 else "none"
 
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8).to(device))
 for step in range(5):
-    while step == 3 and fault == "late":
-        time.sleep(0.02)  # at: late
+    if step == 3 and fault == "late":
+        time.sleep(1000)  # at: late
     if step == 3 and fault == "raises":
         raise ValueError("a bad batch")  # at: raises
     batch = torch.full((4, 8), float("nan") if step == 3 and fault == "nan" else rank, device=device) * 1.0

@@ -19,8 +19,8 @@ last = rank == size - 1
 
 
 def until_released():
-    while not os.path.exists("go"):
-        time.sleep(0.02)  # at: late
+    # On one line, so that a stack names that line whenever it is taken.
+    while not os.access("go", os.F_OK): time.sleep(0.02)  # noqa: E701  # fmt: skip  # at: late
 
 
 def through_c(name, *arguments, keep_the_gil=False):

@@ -223,8 +223,8 @@ def slow_but_healthy():
     _, library = with_mpi4py()
     # As PETSc does.
     ctypes.CDLL(None).signal(signal.SIGURG, ctypes.CDLL(None).abort)
-    while rank == 0 and not os.path.exists("go"):
-        time.sleep(0.02)  # at: slow
+    # On one line, so that a stack names that line whenever it is taken.
+    while rank == 0 and not os.access("go", os.F_OK): time.sleep(0.02)  # noqa: E701  # fmt: skip  # at: slow
     say("sum", library.sum(2))  # at: waits
 
 
