@@ -18,10 +18,15 @@ from tests.simulation import SECOND, new_tracker, receive
 EPOCH = 10**15
 LATENCY = 20e-6
 KINDS = {"send": layout.SEND, "isend": layout.SEND, "recv": layout.RECV, "irecv": layout.RECV}
+# What the tracker's clock reads.
+_now = [0]
 
 
 def write_run(folder, size, program, groups=(), *, check=True, ring=2000, clock=None, jitter=0.0, seed=0, **texts):
-    """`clock(host, time)` is what a host of 4 ranks reads at a true time. `jitter` scatters each piece of work."""
+    """`clock(host, time)` is what a host of 4 ranks reads at a true time. `jitter` scatters each piece of work.
+
+    `texts` may give a `host` and a `label`. With `totals=False`, the records are like those before version 1.6.
+    """
     groups = [range(size), *groups]
     calls, hung = _play(size, program, groups, check, jitter, random.Random(seed))
     end = 60 + max((call.created for own in calls for call in own), default=0)
@@ -39,7 +44,11 @@ def write_run(folder, size, program, groups=(), *, check=True, ring=2000, clock=
             for index, ranks in enumerate(groups)
             if rank in ranks
         }
-        _record(tracker, counters, own, read, texts.get("label"))
+        with mock.patch("refcomm.tracker.ring.monotonic_ns", lambda: _now[0]):
+            _record(tracker, counters, own, read, texts.get("label"))
+            _now[0] = read(end if rank in hung else max((call.ended for call in own), default=0))
+            if texts.get("totals", True):
+                tracker.note_totals()
         tracker.note(ending={"how": "terminated"} if rank in hung else {"how": "finished"})
         tracker.beat(read(end if hung else own[-1].ended if own else 0))
         tracker.writer.close()
@@ -113,8 +122,9 @@ def _record(tracker, groups, calls, read, label):
                 spec |= {"shape": [[65536]], "label": label, "root": counters.ranks[0] if op == "broadcast" else None}
             site = {"filename": call.code.co_filename, "line": call.line, "name": call.code.co_name}
             text = layout.encode(site | {"thread_id": 1, "thread_name": "MainThread"})
-            prepared[key] = Signature(spec, 0), SimpleNamespace(text=text, position=-1, lines=[*zip(lines_of(site))])
-        entry = CallRecord()
+            lines = [*zip(lines_of(site))]
+            prepared[key] = Signature(spec, 0), SimpleNamespace(text=text, position=-1, lines=lines, frame=site)
+        entry, _now[0] = CallRecord(), read(call.created)
         peer, tag = (-1, -1) if kind == layout.COLLECTIVE else (call.other, 0)
         pairing = tracker.count(counters, peer, tag, layout.SENT_WORD) if kind == layout.SEND else 0
         blocks = call.op == op or call.waited is not None

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 
 from refcomm.analysis import wording
+from refcomm.analysis.memory import find_growth, memory_of
 from refcomm.ranks import name_ranks
 from refcomm.records import frames, processes
 from refcomm.records.frames import Frame, file_and_line
@@ -93,7 +94,7 @@ def detail_lines(run: Run, culprits: Iterable[int], waiting: Iterable[int] = ())
     guilty, others = (
         {rank: run.records[rank] for rank in ranks if rank in run.records} for ranks in (culprits, waiting)
     )
-    lines = _activity_lines(guilty) + exception_lines(guilty | others)
+    lines = _activity_lines(guilty) + _growth_lines(guilty) + exception_lines(guilty | others)
     stacks: dict[tuple[str, tuple[str, ...]], list[int]] = defaultdict(list)
     for rank, record in (guilty | others).items():
         for whose, stack in _stacks(record, rank in guilty):
@@ -123,6 +124,12 @@ def _activity_lines(records: Mapping[int, Record]) -> list[str]:
         least, most = min(memory.values()), max(memory.values())
         lines.append(f"  {name_ranks(memory)}: {activity}; {f'{least} to ' * (least < most)}{most} MB of memory")
     return lines
+
+
+def _growth_lines(records: Mapping[int, Record]) -> list[str]:
+    """For ranks that have died, which running out of memory may explain."""
+    dead = {rank: find_growth(memory_of(record)) for rank, record in records.items() if record.presence == KILLED}
+    return wording.folded_lines({rank: f"its {growth.text}" for rank, growth in dead.items() if growth})
 
 
 def _stacks(record: Record, is_culprit: bool) -> Iterable[tuple[str, list[Frame]]]:

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from refcomm.analysis.dump_run import to_run
 from refcomm.records.dump_folder import read_dumps
-from refcomm.records.folder import UnreadableRun, find_run, load_run
+from refcomm.records.folder import Pulse, UnreadableRun, find_run, load_run
 from refcomm.records.model import Run
 
 
-def open_run(path: Path, progress: Callable[[int, int], None] | None = None) -> tuple[Path, Run]:
+def open_run(
+    path: Path, progress: Callable[[int, int], None] | None = None, pulse: Pulse | None = None
+) -> tuple[Path, Run]:
     """The run, and the folder that it was found in. Raises `UnreadableRun`."""
     try:
         folder = find_run(path)
@@ -19,7 +21,7 @@ def open_run(path: Path, progress: Callable[[int, int], None] | None = None) -> 
         if not path.is_dir():
             raise
         return path, to_run(read_dumps(path, progress))
-    return folder, load_run(folder, progress, may_fork=True)
+    return folder, load_run(folder, progress, may_fork=True, pulse=pulse)
 
 
 def count_calls(run: Run) -> int:

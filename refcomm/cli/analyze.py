@@ -1,4 +1,4 @@
-"""Say why a live or a finished run is stuck or has failed, or which rank slows a healthy one.
+"""Say why a live or a finished run is stuck or has failed, or why a healthy one is slow.
 
 Exits 0 for no finding, 1 for any finding, and 2 for input that cannot be read.
 """
@@ -20,6 +20,7 @@ from refcomm.records.model import Json, Run
 
 _LINES_OF_FINDINGS = 16
 _NOTES_SHOWN = 3
+_NOT_TIMED: Json = {"stragglers": [], "causes": [], "time": None, "lines": []}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,27 +41,27 @@ def run(options: argparse.Namespace) -> int:
         print(printable(f"refcomm analyze: {error}"), file=sys.stderr)
         return 2
     findings, warnings = diagnose(records), suspicions(records)
-    stragglers, summary = ([], []) if findings else _stragglers(records)
+    slowness, summary = (_NOT_TIMED, []) if findings else _slowness(records)
     if options.json:
         document: Json = {"version": 1, "world_size": records.world_size, "calls": count_calls(records)}
         for key, listed in (("findings", findings), ("warnings", warnings)):
             document[key] = [finding.to_public_json() for finding in listed]
-        print(json.dumps(document | {"notes": records.notes, "stragglers": stragglers}))
+        print(json.dumps(document | {"notes": records.notes} | slowness))
     else:
         suspected = [f"warning: {warning.message}" for warning in warnings[:_NOTES_SHOWN]]
         print(printable(_text(folder, records, findings, suspected + summary)))
     return 1 if findings else 0
 
 
-def _stragglers(records: Run) -> tuple[list[Json], list[str]]:
+def _slowness(records: Run) -> tuple[Json, list[str]]:
     """As JSON, and as lines."""
     # Not at the top, which every subcommand pays for.
     from refcomm.analysis.timing.lateness import time_run
-    from refcomm.analysis.timing.stragglers import find_stragglers, summary_lines
+    from refcomm.analysis.timing.profile import find_profile
+    from refcomm.analysis.timing.summary import summarize
 
-    timing = time_run(records)
-    stragglers = find_stragglers(timing)
-    return [straggler.to_public_json() for straggler in stragglers], summary_lines(timing, stragglers)
+    summary = summarize(find_profile(time_run(records)))
+    return summary.to_public_json(), summary.lines()
 
 
 def _text(folder: Path, records: Run, findings: list[Finding], summary: list[str]) -> str:

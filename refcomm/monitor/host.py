@@ -20,8 +20,12 @@ from refcomm.monitor.connection import BEFORE, FINALIZING, STARTING, Connection,
 from refcomm.monitor.placement import Placement
 from refcomm.records import processes
 from refcomm.records.cgroup import OutOfMemoryKills
+from refcomm.records.usage import Series
 
 LONGEST_STEP = 0.5
+# Seconds between two samples of the processes' usage: at first, and as a share of the time so far up to the usual.
+# A host with more than a few ranks is sampled more rarely.
+_FIRST_PERIOD, _PERIOD_GROWTH, _USUAL_PERIOD, _FEW_RANKS = 0.04, 1 / 16, 1.0, 32
 _PIDFD_OPEN, _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 434, 0xC040FF0B, 8
 
 
@@ -41,6 +45,7 @@ class Process:
     runs: set[str] = field(default_factory=set)
     # Once it has ended: `time` on the monotonic clock, and `signal` or `status` if the kernel has told.
     end: Message | None = None
+    usage: Series = field(default_factory=Series)
 
     @property
     def has_died(self) -> bool:
@@ -96,6 +101,8 @@ class Host:
         self._handlers: dict[int, Callable[[], None]] = {}
         self._strangers: list[Process] = []
         self._listener = listener
+        # On the monotonic clock: when a run was last opened, and when the next samples are due.
+        self._opened = self._samples_due = 0.0
         if listener is not None:
             listener.setblocking(False)
             self._watch(listener.fileno(), self._accept)
@@ -109,6 +116,7 @@ class Host:
         return not self._strangers and not self.alive
 
     def poll(self, timeout: float) -> None:
+        timeout = min(timeout, self._sample())
         backlog = [process.connection for process in self.processes if process.connection.has_unsent]
         for connection in backlog:
             connection.flush()
@@ -146,6 +154,16 @@ class Host:
             self.dead.append(process)
         else:
             self._release(process)
+
+    def _sample(self) -> float:
+        """Returns the seconds until the next samples."""
+        now, ranks = time.monotonic(), [process for process in self.alive if process.runs]
+        if ranks and now >= self._samples_due:
+            for process in ranks:
+                process.usage.take(process.identity["pid"])
+            period = min(max(_FIRST_PERIOD, _PERIOD_GROWTH * (now - self._opened)), _USUAL_PERIOD)
+            self._samples_due = now + period * max(1.0, len(ranks) / _FEW_RANKS)
+        return self._samples_due - now if ranks else LONGEST_STEP
 
     def _watch(self, descriptor: int, handle: Callable[[], None]) -> None:
         self._handlers[descriptor] = handle
@@ -201,6 +219,11 @@ class Host:
             if "signals" in message["files"]:
                 self._watch(process.files["signals"], lambda: self._read_signals(process))
         else:
+            if kind == "open":
+                self._opened, self._samples_due = (
+                    time.monotonic(),
+                    min(self._samples_due, time.monotonic() + _FIRST_PERIOD),
+                )
             if kind in ("open", "close"):
                 (process.runs.add if kind == "open" else process.runs.discard)(message["run"])
             if kind == "close" and not process.runs and process.status["phase"] == FINALIZING:

@@ -12,7 +12,8 @@ from typing import Any
 
 from refcomm.monitor.host import Process
 from refcomm.monitor.observation import Subject
-from refcomm.records import layout, processes
+from refcomm.ranks import fold
+from refcomm.records import layout, processes, usage
 from refcomm.records.folder import record_path
 from refcomm.records.lines import pack, pages_in
 from refcomm.records.model import SILENT, Json, Record, RecordedCall
@@ -38,8 +39,10 @@ class Rank:
         self.mute_for = self.next_look = 0.0
         self._thread: int = opening["thread"]
         self._record: int | None = opening["files"].get("record")
-        self._section: tuple[int, int] = opening["section"]
+        self._sections: layout.Sections = opening["sections"]
+        self._samples_noted: object = None
         self._note: Json = {}
+        self._processors = ""
         self._last_beat = 0
         self._waits_with_the_gil = False
 
@@ -54,6 +57,7 @@ class Rank:
 
     def check(self, elapsed: float) -> str | None:
         """Bring `mute_for` up to date, and return the process's state if it is mute."""
+        self.note_usage()
         beat, silence = self._heartbeat(), self.silence()
         if beat != self._last_beat or silence < FRESH:
             self._last_beat, self.mute_for, self.next_look, self._waits_with_the_gil = beat, 0.0, 0.0, False
@@ -125,17 +129,30 @@ class Rank:
             if bulky == "calls_made":
                 self._note = {key: value for key, value in self._note.items() if key not in ("observed", "stacks")}
             self._note.pop(bulky, None)
-            if len(body := layout.encode(self._note)) <= layout.room_for_note(self._section):
+            if len(body := layout.encode(self._note)) <= layout.room_for_note(self._sections["monitor"]):
                 break
-        if self._record is not None:
+        self._write(self._sections["monitor"], body)
+
+    def note_usage(self) -> None:
+        samples = self.process.usage.samples
+        if samples[-1:] != self._samples_noted:
+            self._samples_noted = samples[-1:]
+            with contextlib.suppress(OSError):
+                self._processors = fold(sorted(os.sched_getaffinity(self.identity["pid"])))
+            note = {"processors": self._processors, "samples": usage.pack(samples, self.identity["epoch"])}
+            self._write(self._sections["usage"], layout.encode(note))
+
+    def _write(self, section: tuple[int, int], body: bytes) -> None:
+        if self._record is not None and len(body) <= layout.room_for_note(section):
             # The next half, whichever monitor wrote the last.
             with contextlib.suppress(OSError):
-                heads = (os.pread(self._record, 8, layout.note_offset(self._section, half)) for half in (0, 1))
+                heads = (os.pread(self._record, 8, layout.note_offset(section, half)) for half in (0, 1))
                 stamp = 1 + max(int.from_bytes(head, "little") for head in heads)
-                os.pwrite(self._record, layout.frame(stamp, body), layout.note_offset(self._section, stamp))
+                os.pwrite(self._record, layout.frame(stamp, body), layout.note_offset(section, stamp))
 
     def note_death(self, death: Json, is_revised: bool) -> None:
         """What is on record stands, unless it `is_revised`."""
+        self.note_usage()
         if is_revised or "death" not in self._note:
             self.note(death=death | {"time": death["time"] - self.identity["epoch"]})
 

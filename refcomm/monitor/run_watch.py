@@ -108,6 +108,7 @@ class RunWatch:
             self.review.begin(message["prefix"], now)
         elif kind == "leave":
             rank.is_leaving, finding = True, None
+            rank.note_usage()
             if self._have_all_come and not any(
                 other.is_there and not other.is_leaving for other in self.ranks.values()
             ):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import time
@@ -77,7 +78,9 @@ def find_run(path: Path) -> Path:
     return max(runs, key=lambda child: _start_time(runs[child]))
 
 
-def load_run(folder: Path, progress: Callable[[int, int], None] | None = None, may_fork: bool = False) -> Run:
+def load_run(
+    folder: Path, progress: Callable[[int, int], None] | None = None, may_fork: bool = False, pulse: Pulse | None = None
+) -> Run:
     """Read every record in a folder, and work out which ranks were still alive at its end."""
     files = record_files(folder)
     read: list[tuple[Path, Record]] = []
@@ -111,7 +114,7 @@ def load_run(folder: Path, progress: Callable[[int, int], None] | None = None, m
             run.records[record.rank], paths[record.rank] = record, path
     run.records = dict(sorted(run.records.items()))
     run.notes = skip_notes(skipped) + _damage_notes(run)
-    _judge_presence(run, paths, (folder / CANCELLED).exists())
+    _judge_presence(run, paths, (folder / CANCELLED).exists(), pulse or Pulse())
     return run
 
 
@@ -151,13 +154,13 @@ def _damage_notes(run: Run) -> list[str]:
     return notes + [f"{name_ranks(ranks)}: {what}" for what, ranks in damaged.items()]
 
 
-def _judge_presence(run: Run, paths: dict[int, Path], cancelled: bool) -> None:
+def _judge_presence(run: Run, paths: dict[int, Path], cancelled: bool, pulse: Pulse) -> None:
     records = [record for record in run.records.values() if not record.has_exited or record.state.get("closing")]
     states = {record.rank: processes.process_state(record.identity) for record in records}
     elsewhere = [record for record in records if states[record.rank] is None and not record.ending]
     run.over = not (
         any(state in (processes.RUNNING, processes.STOPPED) for state in states.values())
-        or _still_beats(elsewhere, paths)
+        or pulse.still_beats(elsewhere, paths)
     )
     newest = max(record.heartbeat for record in run.records.values())
     terminated = sum(record.ending.get("how") == "terminated" for record in records)
@@ -185,17 +188,33 @@ def _judge_presence(run: Run, paths: dict[int, Path], cancelled: bool) -> None:
         unmarked[0].presence = KILLED
 
 
-def _still_beats(records: list[Record], paths: dict[int, Path]) -> bool:
-    """Whether a rank on another host is alive. Its clock may be off, so watch its heartbeat move."""
-    if not records:
-        return False
-    record = max(records, key=lambda record: record.heartbeat)
-    if time.time() - (record.identity.get("start_time", 0) + record.heartbeat) / 1e9 > _MAX_CLOCK_SKEW:
-        return False
+class Pulse:
+    """Tells whether a rank on another host is alive. Its clock may be off, so this watches its heartbeat move."""
+
+    def __init__(self) -> None:
+        self._heartbeat: int | None = None
+        self._moved_at = -math.inf
+
+    def still_beats(self, records: list[Record], paths: dict[int, Path]) -> bool:
+        """The first time, this waits for a beat. After that it compares with the time before."""
+        if not records:
+            return False
+        record = max(records, key=lambda record: record.heartbeat)
+        if time.time() - (record.identity.get("start_time", 0) + record.heartbeat) / 1e9 > _MAX_CLOCK_SKEW:
+            return False
+        if self._heartbeat is None:
+            has_moved = _moves(paths[record.rank], record.heartbeat)
+        else:
+            has_moved = record.heartbeat != self._heartbeat
+        self._heartbeat, self._moved_at = record.heartbeat, time.monotonic() if has_moved else self._moved_at
+        return time.monotonic() - self._moved_at < _REMOTE_SILENT_AFTER
+
+
+def _moves(path: Path, heartbeat: int) -> bool:
     deadline = time.monotonic() + _REMOTE_FLUSH_WAIT
     while time.monotonic() < deadline:
         try:
-            if read_file(paths[record.rank]).heartbeat != record.heartbeat:
+            if read_file(path).heartbeat != heartbeat:
                 return True
         except UnreadableRecord:
             return False

@@ -10,7 +10,7 @@ import numpy as np
 
 MAGIC = b"REFCOMM\0"
 # A new key bumps the minor number; a changed or dropped one bumps the major.
-VERSION = (1, 5)
+VERSION = (1, 6)
 SUFFIX = ".rec"
 
 PREAMBLE = struct.Struct("<8sII")
@@ -71,6 +71,8 @@ def plan_sections(capacity: int, world_size: int) -> Sections:
         "entries": capacity * ENTRY.itemsize,
         "monitor": 2 * 32_768,
         "lines": 2 * 32_768,
+        "totals": 2 * 65_536,
+        "usage": 2 * 8192,
         "texts": max(capacity * 512, 262_144),
     }
     sections, offset = {}, HEADER_BYTES

@@ -110,6 +110,9 @@ class Record:
     calls: list[RecordedCall] = field(default_factory=list)
     # For each group, the lines of its collectives, as `lines.pack` gives their pages.
     lines: dict[str, list[Any]] = field(default_factory=dict)
+    # The JSON of its totals, which few readers need; and the host monitor's samples. Records before 1.6 have neither.
+    totals: bytes = b""
+    usage: Json = field(default_factory=dict)
     presence: str = ALIVE
     # What was unreadable. A record with `partial` set lacks counters or entries, and proves nothing.
     damage: list[str] = field(default_factory=list)
@@ -208,6 +211,7 @@ class Record:
             "presence": self.presence,
             "partial": self.partial,
             "lines": self.lines,
+            "usage": self.usage if self.death else {},
             "groups": [
                 [g.name, g.desc, g.pg_id, fold(g.ranks), g.timeout, g.closed, g.collectives]
                 for g in self.groups.values()

@@ -123,7 +123,8 @@ class Reader:
         self._read_groups(record)
         self._read_counters(record, words[layout.COUNTERS_USED_WORD])
         self._read_entries(record, entries, picked)
-        record.lines = dict(self._note("lines") or {}) if "lines" in self._sections else {}
+        record.lines = dict(self._note("lines") or {})
+        record.totals, record.usage = self._note_text("totals"), dict(self._note("usage") or {})
         self._read_monitors_note(record, words[layout.HEARTBEAT_WORD])
         self._read_tail(record)
         return record
@@ -166,10 +167,13 @@ class Reader:
         return stamp, body if len(body) == length and zlib.crc32(body) == checksum else b""
 
     def _note(self, section: str) -> Any:
-        offset, size = self._sections[section]
-        copies = [self._frame(start, size // 2) for start in (offset, offset + size // 2)]
-        whole = [copy for copy in copies if copy[1]]
-        return json.loads(max(whole, key=lambda copy: copy[0])[1]) if whole else None
+        return json.loads(text) if (text := self._note_text(section)) else None
+
+    def _note_text(self, section: str) -> bytes:
+        """Empty if none has been written, or the record is older than that section."""
+        offset, size = self._sections.get(section, (0, 0))
+        copies = [self._frame(start, size // 2) for start in (offset, offset + size // 2) if size]
+        return max((copy for copy in copies if copy[1]), default=(0, b""))[1]
 
     def _text(self, position: int) -> bytes:
         offset, size = self._sections["texts"]
@@ -235,7 +239,7 @@ class Reader:
         record.heartbeat = max(record.heartbeat, record.calls[-1].ended or record.calls[-1].created)
 
     def _read_monitors_note(self, record: Record, heartbeat: int) -> None:
-        note = (self._note("monitor") if "monitor" in self._sections else None) or {}
+        note = self._note("monitor") or {}
         state = record.state
         record.heartbeat = max(record.heartbeat, note.get("waiting_until", 0))
         # What it saw holds for as long as the rank has not moved on.

@@ -34,7 +34,7 @@ class RecordWriter:
         self.octets = memoryview(self.memory)
         self.words = self.octets.cast("q")
 
-        self._stamps = {"state": 0, "groups": 0, "lines": 0}
+        self._stamps = {"state": 0, "groups": 0, "lines": 0, "totals": 0}
         first, size = (place // 8 for place in self.sections["counters"])
         self._first_counter = first
         self.free_counters = list(range(first, first + size, layout.COUNTER_WORDS)[::-1])

@@ -11,13 +11,13 @@ import numpy as np
 from refcomm.analysis import wording
 from refcomm.analysis.finding import Finding
 from refcomm.analysis.timing.lateness import Timing
-from refcomm.analysis.timing.sites import call_bytes
 from refcomm.analysis.timing.table import DONE, FAILED
 from refcomm.analysis.timing.unfinished import find_awaited
 from refcomm.ranks import name_ranks
 from refcomm.records import layout
 from refcomm.records.frames import place
 from refcomm.records.model import Json, RecordedCall
+from refcomm.records.totals import call_bytes
 
 OPENING = '{"displayTimeUnit":"ms","traceEvents":['
 # Nanoseconds. A slice has room for a flow's end and for a wait inside it, and no edge touches another.
@@ -96,7 +96,7 @@ class _Trace:
             if call.spec.label is not None:
                 details["label"] = call.spec.label
             details = {name: wording.printable(str(value)) for name, value in details.items()}
-            if not math.isnan(size := call_bytes(call, len(table.groups[table.group[row]].ranks))):
+            if not math.isnan(size := call_bytes(call.spec, call.kind, len(table.groups[table.group[row]].ranks))):
                 details["bytes"] = int(size)
             self._shared[key] = details
         details = dict(self._shared[key])

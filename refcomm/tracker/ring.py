@@ -31,6 +31,7 @@ from refcomm.records.writer import RecordWriter
 from refcomm.tracker.counters import GroupCounters
 from refcomm.tracker.entries import CallRecord, Signature
 from refcomm.tracker.sites import Site
+from refcomm.tracker.totals import Totals
 
 BLOCKING = (layout.BLOCKED, layout.BOUNDED)
 _ALL_BUT_MODE = ~(0xFF << MODE_BIT)
@@ -39,7 +40,7 @@ _write_entry = layout.NEW_ENTRY.pack_into
 
 
 class Ring:
-    def __init__(self, writer: RecordWriter) -> None:
+    def __init__(self, writer: RecordWriter, epoch: int) -> None:
         self.writer = writer
         self.calls = 0
         # Open calls by their place in the ring, and those that the ring had no room for, whose base is 0.
@@ -48,6 +49,9 @@ class Ring:
         self._words = writer.words
         self._first = self._cursor = writer.sections["entries"][0] // 8
         self._span, self._step = writer.capacity * ENTRY_WORDS, ENTRY_WORDS - self._first
+        self.totals = Totals(writer, epoch)
+        # After so many calls, or once so many bytes of texts are due to be overwritten, the totals must catch up.
+        self._calls_due = self._texts_due = 0
 
     def begin(
         self,
@@ -63,9 +67,11 @@ class Ring:
         batch: int = 0,
     ) -> int:
         """Number and record a call, and return the time. The members of a `batch` share that number."""
+        if self.calls >= self._calls_due:
+            self.add_up()
         now = monotonic_ns()
         if signature.position < (floor := self.writer.text_floor) or site.position < floor:
-            self._renew_texts(signature, site)
+            self._renew_texts(signature, site, kind, counters)
         if collective := kind == COLLECTIVE:
             pairing = signature.balance
             if len(lines := counters.lines.recent) >= PAGE:
@@ -95,6 +101,14 @@ class Ring:
                 )  # fmt: skip
                 return now
             self._make_room()
+
+    def add_up(self) -> int:
+        """Bring the totals up to date, and return the time. The next turn comes before anything is overwritten."""
+        calls, now, writer = self.calls, monotonic_ns(), self.writer
+        free, floor = writer.capacity - len(self._open), writer.text_floor
+        self.totals.catch_up(calls, now)
+        self._calls_due, self._texts_due = self.totals.calls + 3 * free // 4, floor + writer.text_limit
+        return now
 
     def number_batch(self, counters: GroupCounters) -> int:
         counters.messages = number = counters.messages + 1
@@ -158,12 +172,12 @@ class Ring:
 
     def amend(self, entry: CallRecord, signature: Signature) -> None:
         """Replace what the record says about an open call's arguments."""
-        self._renew_texts(signature, entry.site)
+        self._renew_texts(signature, entry.site, entry.kind, entry.counters)
         entry.words[entry.base + SPEC_WORD] = signature.position
 
     def relocate(self, entry: CallRecord, site: Site) -> None:
         """Replace an open call's line by the one that waits for it."""
-        self._renew_texts(entry.signature, site)
+        self._renew_texts(entry.signature, site, entry.kind, entry.counters)
         # Atomic to the end.
         if entry.is_open:
             entry.site, entry.words[entry.base + SITE_WORD] = site, site.position
@@ -176,22 +190,28 @@ class Ring:
         floor = self.writer.text_floor
         for entry in entries if floor else ():
             if entry.words[entry.base + SPEC_WORD] < floor or entry.words[entry.base + SITE_WORD] < floor:
-                self._renew_texts(entry.signature, entry.site)
+                self._renew_texts(entry.signature, entry.site, entry.kind, entry.counters)
                 # Atomic to the loop's turn.
                 if entry.is_open:
                     entry.words[entry.base + SPEC_WORD] = entry.signature.position
                     entry.words[entry.base + SITE_WORD] = entry.site.position
         return entries
 
-    def _renew_texts(self, signature: Signature, site: Site) -> None:
+    def _renew_texts(self, signature: Signature, site: Site, kind: int, counters: GroupCounters) -> None:
         writer = self.writer
         if signature.position < writer.text_floor:
             if len(text := signature.text) > writer.text_limit:
                 brief = {key: value for key, value in signature.fields.items() if len(layout.encode(value)) < 256}
                 text = layout.encode({**brief, "abridged": True})
-            signature.position = writer.add_text(text)
+            position = writer.add_text(text)
+            self.totals.learn_spec(position, signature.spec, kind, len(counters.ranks))
+            signature.position = position
         if site.position < writer.text_floor:
-            site.position = writer.add_text(site.text)
+            position = writer.add_text(site.text)
+            self.totals.learn_site(position, site.frame)
+            site.position = position
+        if writer.text_floor > self._texts_due:
+            self._calls_due = 0
 
     def _make_room(self) -> None:
         """Move the cursor to a slot whose call has ended. If most are open, one call moves out of the file."""

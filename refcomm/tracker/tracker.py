@@ -37,7 +37,7 @@ _RESERVED_ROWS = 4096
 
 class Tracker(Ring, Sites):
     def __init__(self, path: Path | None, identity: Json, capacity: int) -> None:
-        Ring.__init__(self, RecordWriter(path, identity, capacity))
+        Ring.__init__(self, RecordWriter(path, identity, capacity), identity["epoch"])
         Sites.__init__(self)
         self.identity = identity
         self.rank: int = identity["rank"]
@@ -206,6 +206,9 @@ class Tracker(Ring, Sites):
                     parts.append(part)
                     room -= len(part) + 1
         self.writer.note("lines", b"{%b}" % b",".join(parts))
+
+    def note_totals(self) -> None:
+        self.totals.note(self.add_up())
 
     def note(self, **changes: Any) -> None:
         """Change the rank's state: how it ended, its stack, and so on."""

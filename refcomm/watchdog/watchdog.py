@@ -93,6 +93,7 @@ class Watchdog:
         tracker, settings = self._tracker, self._settings
         # An mpi4py program's own MPI moves its data, whatever threads refcomm has.
         tracker.note(background=self.threaded or not self._policy.raises, carries=self.threaded)
+        tracker.totals.pauses.start()
         self._threads = [start_thread("status", self._keep_status)]
         terms = {"timeout": settings.timeout, "warn_after": settings.warn_after}
         terms |= {"raises": self._policy.raises, "leaves_alone": self._policy.leaves_alone}
@@ -106,7 +107,7 @@ class Watchdog:
                 "control": settings.control and str(settings.control),
                 "keep_records": settings.keep_records,
                 "thread": self._threads[0].native_id,
-                "section": tracker.writer.sections["monitor"],
+                "sections": tracker.writer.sections,
                 "files": {} if tracker.writer.descriptor is None else {"record": tracker.writer.descriptor},
             }
         )
@@ -227,6 +228,7 @@ class Watchdog:
         while not self._threads_end.wait(min(pause, _FLUSH_EVERY)):
             with self._guard:
                 self._tracker.note_lines()
+                self._tracker.note_totals()
             self._flush()
             if time.monotonic() >= next_status and self._left is None:
                 with self._guard:

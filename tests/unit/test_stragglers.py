@@ -8,8 +8,9 @@ import pytest
 
 from refcomm.analysis.sources import open_run
 from refcomm.analysis.timing.lateness import time_run
-from refcomm.analysis.timing.sites import find_sites
-from refcomm.analysis.timing.stragglers import find_stragglers
+from refcomm.analysis.timing.profile import find_profile
+from refcomm.analysis.timing.sites import note_lateness
+from refcomm.analysis.timing.stragglers import find_all_stragglers
 from refcomm.cli import main
 from tests import jobs
 from tests.timed import write_run
@@ -80,6 +81,7 @@ def broadcasts(rank, extra):
 
 PROGRAMS = [data_parallel, subgroups, pipeline, pipeline_and_barrier, relay, halo, broadcasts]
 SETTINGS = {"plain": {}, "unchecked and skewed": {"check": False, "clock": skewed}, "wrapped": {"ring": 50}}
+SETTINGS["wrapped, without totals"] = {"ring": 50, "totals": False}
 
 
 def timed(folder, program, extra, size=SIZE, **settings):
@@ -90,7 +92,7 @@ def timed(folder, program, extra, size=SIZE, **settings):
 
 
 def named(timing):
-    return [straggler.rank for straggler in find_stragglers(timing)]
+    return [straggler.rank for straggler in find_all_stragglers(find_profile(timing))]
 
 
 @pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
@@ -163,7 +165,9 @@ def test_ranks_with_one_host_name_and_different_clocks(tmp_path):
 
 def test_the_table_of_call_sites(tmp_path):
     timing = timed(tmp_path, subgroups, lambda rank, _: 0.015 * (rank == 5), jitter=0.002)
-    pairs, world = sorted(find_sites(timing, {}), key=lambda site: site.frame["line"])
+    profile = find_profile(timing)
+    note_lateness(timing, profile.sites, profile.site_of_call, {})
+    pairs, world = sorted(profile.sites, key=lambda site: site.frame["line"])
     assert (pairs.calls, pairs.ranks, pairs.size) == (SIZE * STEPS, SIZE, SIZE * STEPS * 65536 * 4)
     assert pairs.last == (5, STEPS, len(PAIRS) * STEPS) and world.last[0] in (4, 5)
     assert pairs.waited == pytest.approx(0.015 * STEPS, rel=0.05)
@@ -176,9 +180,11 @@ def test_analyze_says_it_in_a_few_lines_and_in_json(tmp_path, capsys):
     assert main(["analyze", str(tmp_path / "run")]) == 0
     assert capsys.readouterr().out.splitlines()[1:] == [
         "No fault found.",
-        "Straggler: rank 5. The others waited for 20% of 2.2 s.",
+        "Ranks waited for each other for 18% of 2.2 s. With even work it could take 1.8 s, 1.2 times as fast.",
+        "Straggler: rank 5. Costs 450 ms, 20% of the time.",
         "  rank 5 (node1): 450 ms longer between calls than the median rank; "
         f"last in 30 of 30 calls of all_reduce at {where}",
+        "  next: see what that rank does before that line. If its work is the same as the others', suspect its host.",
     ]
     # PyTorch's format carries each host's wall clock, which is off too.
     assert main(["export", str(tmp_path / "run"), "--format", "torch", "-o", str(tmp_path / "dumps")]) == 0

@@ -1,9 +1,7 @@
-"""Adds up time and bytes for each line of the program."""
+"""The call sites of a table, and who came last at each."""
 
 from __future__ import annotations
 
-import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -12,9 +10,8 @@ import numpy as np
 from refcomm.analysis.timing.lateness import Timing
 from refcomm.analysis.timing.table import CallTable, Column
 from refcomm.records import layout
-from refcomm.records.model import Json, RecordedCall
-
-_BITS = re.compile(r"[a-zA-Z_]+(\d+)(_\w+)?")
+from refcomm.records.model import Json
+from refcomm.records.totals import call_bytes
 
 
 @dataclass
@@ -28,6 +25,8 @@ class LineTotals:
     ranks: int = 0
     spent: float = 0.0
     waited: float = 0.0
+    # The time since the call before.
+    between: float = 0.0
     # NaN where the size of some call is not on record.
     size: float = 0.0
     # The rank that was most often the last to come, how often, and out of how many times that anybody waited.
@@ -36,34 +35,10 @@ class LineTotals:
     absent: set[int] = field(default_factory=set)
 
 
-def call_bytes(call: RecordedCall, group_size: int) -> float:
-    """The size of a rank's own part of the data; NaN if it is not on record."""
-    spec = call.spec
-    if spec.bytes is not None:
-        return float(spec.bytes) * (group_size if "alltoall" in call.op.lower() else 1)
-    if spec.to is not None:
-        return float(sum(item[3] for item in spec.to))
-    if "barrier" in call.op.lower() or call.op == "new_group":
-        return 0.0
-    dtype = str(spec.dtype)
-    bits = 8 if dtype == "bool" else int(match[1]) if (match := _BITS.fullmatch(dtype)) else math.nan
-    receives = call.kind == layout.RECV or "scatter" in call.op
-    shapes = spec.shape or (spec.outputs if receives else spec.inputs)
-    return sum(map(math.prod, shapes)) * bits / 8 if shapes else math.nan
-
-
-def find_sites(timing: Timing, awaited: Mapping[int, Sequence[int]]) -> list[LineTotals]:
-    """`awaited` gives the ranks that unfinished calls waited for, by row."""
-    table = timing.table
-    sites, index, sizes = _describe(table)
-    count, size = len(sites), table.run.world_size
+def note_lateness(timing: Timing, sites: list[LineTotals], index: Column, awaited: Mapping[int, Sequence[int]]) -> None:
+    """`index` gives each row's site, and `awaited` the ranks that unfinished calls waited for, by row."""
+    table, count, size = timing.table, len(sites), timing.table.run.world_size
     rows = np.flatnonzero(table.ended >= timing.start)
-    at = index[rows]
-    ranks = np.bincount(np.unique(at * size + table.rank[rows]) // size, minlength=count)
-    sums = [np.bincount(at, weights, count) for weights in (timing.spent[rows], timing.waited[rows], sizes[rows])]
-    for site, *values in zip(sites, *(c.tolist() for c in (np.bincount(at, None, count), ranks, *sums)), strict=True):
-        site.calls, site.ranks, site.spent, site.waited, site.size = values
-
     # However many ranks waited for one call, it came last once.
     rows = rows[timing.cause[rows] >= 0]
     at, causes = np.divmod(np.unique(index[rows] * len(table) + timing.cause[rows]), max(1, len(table)))
@@ -76,11 +51,10 @@ def find_sites(timing: Timing, awaited: Mapping[int, Sequence[int]]) -> list[Lin
         sites[index[row]].waited += timing.spent[row] - timing.waited[row]
     for (number, _), absent in {(index[row], id(absent)): absent for row, absent in awaited.items()}.items():
         sites[number].absent.update(absent)
-    return sites
 
 
-def _describe(table: CallTable) -> tuple[list[LineTotals], Column, Column]:
-    """Reads as few texts as it can: a collective with an agreed shape is the same on every rank."""
+def describe(table: CallTable) -> tuple[list[LineTotals], Column, Column]:
+    """The sites, and each row's site and bytes. A collective with an agreed shape is read once for all ranks."""
     sites: dict[tuple[str, object, object], tuple[int, LineTotals]] = {}
     agreed: dict[tuple[int, int], tuple[str, object, float]] = {}
     index, sizes = np.zeros(len(table), np.int64), np.zeros(len(table))
@@ -95,7 +69,7 @@ def _describe(table: CallTable) -> tuple[list[LineTotals], Column, Column]:
             key = int(table.group[row]), int(table.fingerprint[row])
             if (what := agreed.get(key)) is None or line not in frames:
                 call = table.call(row)
-                what = call.op, call.spec.label, call_bytes(call, len(table.groups[key[0]].ranks))
+                what = call.op, call.spec.label, call_bytes(call.spec, call.kind, len(table.groups[key[0]].ranks))
                 frames[line] = call.site
                 if call.kind == layout.COLLECTIVE and call.spec.shape is not None:
                     agreed[key] = what

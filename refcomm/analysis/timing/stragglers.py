@@ -11,12 +11,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from refcomm.analysis import wording
+from refcomm.analysis.timing.cause import Cause
 from refcomm.analysis.timing.lateness import Timing
+from refcomm.analysis.timing.profile import Profile
 from refcomm.analysis.timing.table import CallTable, Column
 from refcomm.analysis.timing.units import span_text
 from refcomm.ranks import name_ranks
 from refcomm.records.frames import file_and_line
 from refcomm.records.model import Json
+from refcomm.records.totals import BETWEEN, GAPS, SQUARES
 
 # A straggler costs at least this share of the time, and these many seconds.
 _LEAST_SHARE, _LEAST_SECONDS = 0.05, 0.1
@@ -26,6 +29,8 @@ _SIGNIFICANCE, _LONG = 3.0, 0.5
 _GAP_CAUTION = 1.7
 # This many long waits, as at start-up, do not hide a rank that is steadily slow.
 _HICCUPS = 2
+# A rank that has cost the latest calls this many seconds is named, however long the run.
+_LATELY = 10.0
 _RANKS_SAMPLED, _SHOWN = 64, 3
 
 
@@ -45,7 +50,7 @@ class Straggler:
 
 
 def find_stragglers(timing: Timing) -> list[Straggler]:
-    """The slowest first."""
+    """Those that the table's calls show, the slowest first."""
     table = timing.table
     finished = np.full(table.run.world_size, -np.inf)
     np.maximum.at(finished, table.rank, table.ended)
@@ -92,30 +97,50 @@ def find_stragglers(timing: Timing) -> list[Straggler]:
     return [_describe(timing, rank, float(excess[rank]), origins, gaps) for rank in named]
 
 
-def summary_lines(timing: Timing, stragglers: list[Straggler]) -> list[str]:
-    table, span = timing.table, timing.end - timing.start
-    if not table.timed.any():
-        return ["Stragglers are not known: the dumps do not say when calls ended."] if len(table) else []
-    if table.run.world_size == 1 or span <= 0:
-        return []
-    stretch = f"{'the last ' if table.whole_from else ''}{span_text(span)}"
-    ranks = [rank for rank, rows in table.rows_of.items() if rows.stop > rows.start]
-    waited = timing.per_rank(timing.waited)
-    if not stragglers:
-        return [f"No straggler: ranks waited for each other for {waited[ranks].mean() / span:.0%} of {stretch}."]
-    named = [straggler.rank for straggler in stragglers]
-    share = waited[np.setdiff1d(ranks, named)].mean() / span
-    lines = [f"Straggler{'s' * (len(named) > 1)}: {name_ranks(named)}. The others waited for {share:.0%} of {stretch}."]
+def find_all_stragglers(profile: Profile) -> list[Straggler]:
+    """Those of the whole run, the slowest first. The latest calls have more evidence, but may be a moment of it."""
+    latest = {one.rank: one for one in find_stragglers(profile.timing)}
+    if not profile.has_totals:
+        return list(latest.values())
+    active, values, busy = profile.active, profile.values, profile.busy
+    if not profile.timing.table.run.over:
+        # Ranks write their totals at different moments.
+        noted = np.array([profile.notes[rank]["noted"] for rank in active.tolist()])
+        busy[active] *= (noted.min() - profile.start) / (noted - profile.start)
+    excess = busy - np.quantile(busy[active], 0.5, method="lower")
+    waited, least = profile.per_rank(profile.waited), max(_LEAST_SECONDS, _LEAST_SHARE * profile.span)
+    gaps = values[GAPS]
+    scatter = np.maximum(0, values[SQUARES] * gaps - values[BETWEEN] ** 2) / np.maximum(gaps - 1, 1)
+    variances = profile.per_rank(np.where(gaps > 1, scatter, values[SQUARES]))
+    noise = _GAP_CAUTION * np.sqrt(variances + np.median(variances[active]))
+    is_slow = (excess >= least) & (np.quantile(waited[active], 0.5, method="higher") >= excess / 2)
+    is_slow &= (excess > _SIGNIFICANCE * noise) | (excess >= np.maximum(_LONG, 3 * waited))
+    # Where ranks take long turns, the one whose turn it is has been no slower in all.
+    named = {r: one for r, one in latest.items() if one.seconds >= min(least, _LATELY) and excess[r] >= one.seconds / 2}
+    usual = profile.per_site(values[BETWEEN]) / len(active)
+    for rank in np.flatnonzero(is_slow & (excess >= excess.max() / 4)).tolist():
+        site = profile.sites[int((profile.per_site(values[BETWEEN] * (profile.rank == rank)) - usual).argmax())]
+        where, seen = file_and_line(site.frame), latest.get(rank)
+        calls, last = (seen.calls, seen.last) if seen and seen.where == where else (0, 0)
+        named[rank] = Straggler(rank, float(excess[rank]), site.op, where, calls, last)
+    return sorted(named.values(), key=lambda one: -one.seconds)
+
+
+def straggler_cause(profile: Profile, stragglers: list[Straggler]) -> Cause:
+    named, evidence = [straggler.rank for straggler in stragglers], []
     for one in stragglers[:_SHOWN]:
-        host = table.run.records[one.rank].identity.get("host")
+        host = profile.timing.table.run.records[one.rank].identity.get("host")
         how = f"last in {one.last} of {one.calls} calls of" if one.last else "it works longest before"
-        lines.append(
-            f"  rank {one.rank}{f' ({wording.clip(str(host), 60)})' if host else ''}: {span_text(one.seconds)} longer "
+        evidence.append(
+            f"rank {one.rank}{f' ({wording.clip(str(host), 60)})' if host else ''}: {span_text(one.seconds)} longer "
             f"between calls than the median rank; {how} {one.op} at {one.where}"
         )
     if rest := named[_SHOWN:]:
-        lines.append(f"  {name_ranks(rest)}: at least {span_text(stragglers[-1].seconds)} longer")
-    return lines
+        evidence.append(f"{name_ranks(rest)}: at least {span_text(stragglers[-1].seconds)} longer")
+    title = f"Straggler{'s' * (len(named) > 1)}: {name_ranks(named)}."
+    advice = "see what that rank does before that line. If its work is the same as the others', suspect its host."
+    cost = min(stragglers[0].seconds, profile.span)
+    return Cause("straggler", cost, sorted(named), title, evidence, advice, (stragglers[0].where,))
 
 
 def _variances(timing: Timing, rank: int, column: Column) -> list[float]:

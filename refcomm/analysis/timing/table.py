@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +10,8 @@ from numpy.typing import NDArray
 from refcomm.records import layout
 from refcomm.records.dump_entries import COMPLETED, GIVEN_UP
 from refcomm.records.model import GroupKey, GroupRecord, Record, RecordedCall, Run
-
-Column = NDArray[Any]
+from refcomm.records.totals import Column as Column
+from refcomm.records.totals import blocked_from
 
 DONE, FAILED, OPEN = range(3)
 _FEWEST_CALLS = 64
@@ -114,22 +113,18 @@ def _choose(record: Record, usable: Column, share: int | None, is_a_dump: bool) 
 
 def _record_times(run: Run, rows: NDArray[np.void], counts: list[int]) -> dict[str, Column]:
     """`counts` says how many of the rows each rank has."""
-    records, mode = run.records.values(), rows["mode"]
+    records = run.records.values()
     epoch = np.repeat([record.identity["epoch"] for record in records], counts)
     heartbeat = np.repeat([record.heartbeat / 1e9 for record in records], counts)
     created, started, ended, waited = ((rows[key] - epoch) / 1e9 for key in ("created", "started", "ended", "waited"))
     is_open, is_collective = rows["ended"] == 0, rows["kind"] == layout.COLLECTIVE
     ended = np.maximum(created, np.where(is_open, heartbeat, ended))
-    blocks = (mode == layout.BLOCKED) | (mode == layout.BOUNDED)
-    # Polling a message is how a program listens while it works.
-    awaited = (rows["waited"] != 0) & (is_collective | (mode != layout.POLLED))
-    blocked = np.clip(np.where(awaited, waited, np.where(blocks, created, ended)), created, ended)
     checks = np.repeat([bool(r.identity.get("check")) and not r.identity.get("intercepted") for r in records], counts)
     return {
         "state": np.where(is_open, OPEN, np.where(rows["failed"], FAILED, DONE)).astype(np.int8),
         "created": created,
         "passed": np.where(checks & is_collective & (rows["started"] != 0), started, np.nan),
-        "blocked": blocked,
+        "blocked": blocked_from(rows, created, waited, ended),
         "ended": ended,
         "timed": np.ones(len(rows), bool),
     }

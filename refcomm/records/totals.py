@@ -1,0 +1,129 @@
+"""Calls, bytes and time for each line of one rank. The rank adds up its ring before it wraps, and so covers its run.
+
+Ranks do that in finalizers too, where nothing can be imported. So this uses only NumPy's ufuncs and plain methods.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from refcomm.records import layout
+from refcomm.records.spec import Spec
+
+Column = NDArray[Any]
+
+# What is added up for a line. Each time that the rank makes a call there, or begins to wait for one, ends a gap.
+# Times are seconds: inside the calls, in the gaps, the gaps' squares, the longest gap and the shortest call.
+CALLS, BYTES, INSIDE, GAPS, BETWEEN, SQUARES, LONGEST, SHORTEST = range(8)
+# The number of a line or an operation that there was no room for, and of the line before the first call.
+OTHER = 0
+ID_BITS = 20
+_BITS = re.compile(r"[a-zA-Z_]+(\d+)(_\w+)?")
+
+
+class Calls(NamedTuple):
+    """Columns of one rank's calls. One that is not new has been counted, and only its waiting goes on."""
+
+    is_new: Column
+    created: Column
+    blocked: Column
+    ended: Column
+    line: Column
+    operation: Column
+    size: Column
+
+
+class Sums(NamedTuple):
+    """A row for each line, line before it, and operation. The latest activity ended at `until`, on line `after`."""
+
+    keys: Column
+    values: Column
+    until: float
+    after: int
+
+
+def blocked_from(rows: NDArray[np.void], created: Column, waited: Column, ended: Column) -> Column:
+    """From when the program waited for each call; `ended` if it never did."""
+    mode = rows["mode"]
+    blocks = (mode == layout.BLOCKED) | (mode == layout.BOUNDED)
+    # Polling a message is how a program listens while it works.
+    awaited = (rows["waited"] != 0) & ((rows["kind"] == layout.COLLECTIVE) | (mode != layout.POLLED))
+    return np.asarray(
+        np.minimum(np.maximum(np.where(awaited, waited, np.where(blocks, created, ended)), created), ended)
+    )
+
+
+def add_up(calls: Calls, since: float, until: float, after: int) -> Sums | None:
+    """The time before `since` has been counted, and `until` and `after` are those of the last sums."""
+    is_new, created, blocked, ended, line, operation, size = calls
+    is_async = blocked > created
+    made = (is_new & is_async).nonzero()[0]
+    awaited = ((is_new & ~is_async) | (ended > np.maximum(blocked, since))).nonzero()[0]
+    rows = np.concatenate((made, awaited))
+    if not len(rows):
+        return None
+    start = np.concatenate((created[made], blocked[awaited]))
+    order = start.argsort(kind="stable")
+    rows, start, end = rows[order], start[order], np.concatenate((created[made], ended[awaited]))[order]
+    # Where calls overlap, a moment counts once.
+    covered = np.maximum.accumulate(np.concatenate(((until,), end)))
+    lines = np.concatenate(((after,), line[rows]))
+    counts = is_new[rows] & (start == created[rows])
+
+    values = np.empty((SHORTEST + 1, len(rows)))
+    values[CALLS] = counts
+    values[BYTES] = np.where(counts, size[rows], 0)
+    values[INSIDE] = covered[1:] - np.maximum(start, covered[:-1])
+    values[GAPS] = counts | (start > since)
+    values[BETWEEN] = values[LONGEST] = gaps = np.maximum(start - covered[:-1], 0)
+    values[SQUARES] = gaps * gaps
+    values[SHORTEST] = np.where(counts, end - start, np.inf)
+
+    keys = (lines[1:] << ID_BITS | lines[:-1]) << ID_BITS | operation[rows]
+    order = keys.argsort()
+    keys, values = keys[order], values.take(order, axis=1)
+    firsts = np.concatenate(((True,), keys[1:] != keys[:-1])).nonzero()[0]
+    sums = np.add.reduceat(values, firsts, axis=1)
+    sums[LONGEST] = np.maximum.reduceat(values[LONGEST], firsts)
+    sums[SHORTEST] = np.minimum.reduceat(values[SHORTEST], firsts)
+    return Sums(keys[firsts], sums.T, float(covered[-1]), int(lines[-1]))
+
+
+def merge(into: Column, values: Column) -> None:
+    into[:LONGEST] += values[:LONGEST]
+    into[LONGEST], into[SHORTEST] = max(into[LONGEST], values[LONGEST]), min(into[SHORTEST], values[SHORTEST])
+
+
+def split_key(key: Any) -> tuple[Any, Any, Any]:
+    """The line, the line before it, and the operation."""
+    mask = (1 << ID_BITS) - 1
+    return key >> 2 * ID_BITS, key >> ID_BITS & mask, key & mask
+
+
+def size_class(size: float) -> int:
+    """Calls of one class differ by less than a factor of 4 in size, and so take about as long. -1 if not known."""
+    return -1 if math.isnan(size) else int(size).bit_length() // 2
+
+
+def call_bytes(spec: Spec, kind: int, group_size: int) -> float:
+    """The size of a rank's own part of the data; NaN if it is not on record."""
+    op = spec.op
+    if spec.bytes is not None:
+        return float(spec.bytes) * (group_size if "alltoall" in op.lower() else 1)
+    if spec.to is not None:
+        return float(sum(item[3] for item in spec.to))
+    if "barrier" in op.lower() or op == "new_group":
+        return 0.0
+    shapes = spec.shape or (spec.outputs if kind == layout.RECV or "scatter" in op else spec.inputs)
+    return sum(map(math.prod, shapes)) * _item_bytes(str(spec.dtype)) if shapes else math.nan
+
+
+@lru_cache(maxsize=256)
+def _item_bytes(dtype: str) -> float:
+    return 1 if dtype == "bool" else int(match[1]) / 8 if (match := _BITS.fullmatch(dtype)) else math.nan
