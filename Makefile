@@ -25,7 +25,7 @@ CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(
 
 .PHONY: demo test test-extended test-ucc test-gpu test-torch test-torch-watched test-frameworks test-outside test-slurm test-hosts
 .PHONY: gpu-wheels test-matrix test-libraries test-fenics test-libraries-outside bench-libraries
-.PHONY: lint coverage bench-ways bench bench-ucc bench-costs bench-steps bench-pytest bench-verify bench-torch campaign clean
+.PHONY: lint coverage bench-ways bench bench-ucc bench-causes bench-costs bench-steps bench-pytest bench-verify bench-torch campaign clean
 
 demo: $(VENV)/.base
 	$(PY) examples/demo.py
@@ -142,6 +142,9 @@ bench-costs: $(VENV)/.test
 	$(BENCH) scripts/benchmark_costs.py
 	REFCOMM_CHECK=0 $(BENCH) scripts/benchmark_costs.py polled
 	$(PY) scripts/benchmark_monitor.py
+
+bench-causes: $(VENV)/.test
+	$(PY) scripts/benchmark_causes.py
 
 bench-steps: $(VENV)/.test
 	GLOO_SOCKET_IFNAME=lo $(BENCH) scripts/benchmark_steps.py

@@ -1,4 +1,4 @@
-"""Puts the page together: the verdict, the timeline, the graph, the call sites and the memory."""
+"""Puts the page together: the verdict, the memory, the timeline, the graph and the call sites."""
 
 from __future__ import annotations
 
@@ -59,10 +59,10 @@ def page_text(name: str, run: Run, findings: list[Finding]) -> str:
         "main",
         tag("header", tag("h1", name), tag("p", headline(run))),
         tag("section", *verdicts, id="verdict"),
+        _section("memory", "Memory", memory) if memory else "",
         _section("timeline", "Timeline", draw_timeline(scene)),
         _section("graph", "Who waits for whom", draw_graph(scene)),
         _section("sites", "Call sites", _sites(scene, profile)),
-        _section("memory", "Memory", memory) if memory else "",
         _section("notes", "Notes", [tag("ul", *(tag("li", note) for note in notes[:_NOTES_SHOWN]))]) if notes else "",
         tag("footer", f"refcomm {__version__}"),
     )
