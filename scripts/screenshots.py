@@ -44,7 +44,8 @@ def report(folder):
 
 def top(folder):
     tmux = ["tmux", "-S", str(folder / "tmux")]
-    with jobs.Job(8, ["train.py"], folder, STEPS=300):
+    with jobs.Job(8, ["train.py"], folder, STEPS=300) as job:
+        job.until(lambda: len(list(folder.glob("refcomm-runs/*/*.rec"))) == 8)
         time.sleep(8)
         window = ["new-session", "-d", "-x80", "-y24", sys.executable, "-m", "refcomm", "top"]
         subprocess.run([*tmux, *window], cwd=folder, env=jobs.environment(), check=True)

@@ -87,7 +87,8 @@ def _usage(record: Record, is_current: bool) -> tuple[float, float]:
     if len(samples) < 2:
         return math.nan, samples[0].memory if samples else math.nan
     first, last = samples[-2 if is_current else 0], samples[-1]
-    return (last.processor - first.processor) / (last.time - first.time), last.memory
+    memory = last.memory if is_current else max(sample.memory for sample in samples)
+    return (last.processor - first.processor) / (last.time - first.time), memory
 
 
 def _folds(statuses: list[_Status], culprits: set[int], room: int) -> Iterable[list[int]]:

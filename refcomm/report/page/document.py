@@ -39,7 +39,9 @@ def page_text(name: str, run: Run, findings: list[Finding]) -> str:
     if len(findings) > _FINDINGS_SHOWN:
         verdicts.append(tag("p", f"And {len(findings) - _FINDINGS_SHOWN} more; refcomm analyze --json lists all."))
     verdicts = verdicts or _slowness(summary)
-    memory = draw_memory(run, _memory_suspects(findings, summary))
+    # A rank that exits in good order frees its memory, which is no part of the run.
+    until = profile.end if run.over and not findings else math.inf
+    memory = draw_memory(run, _memory_suspects(findings, summary), until)
     notes = [*run.notes, *timing.notes]
     if timing.table.whole_from:
         what = "the timeline, the graph and who came last" if profile.has_totals else "times and bytes"

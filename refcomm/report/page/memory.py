@@ -16,9 +16,9 @@ _MOST_DRAWN, _MOST_NAMED, _TICKS = 32, 6, 4
 _TEXT_HEIGHT = 13.0
 
 
-def draw_memory(run: Run, suspects: Collection[int]) -> list[Markup]:
+def draw_memory(run: Run, suspects: Collection[int], until: float) -> list[Markup]:
     """Nothing if the records have no samples."""
-    series = {rank: samples for rank, record in run.records.items() if len(samples := memory_of(record)) > 1}
+    series = {rank: some for rank, record in run.records.items() if len(some := memory_of(record, end=until)) > 1}
     if not series:
         return []
     by_size = sorted(series, key=lambda rank: -series[rank][-1][1])
