@@ -3,6 +3,7 @@
 import json
 import random
 
+import numpy as np
 import pytest
 
 from refcomm.analysis.memory import find_growth
@@ -10,7 +11,7 @@ from refcomm.analysis.sources import open_run
 from refcomm.analysis.timing.lateness import time_run
 from refcomm.analysis.timing.profile import find_profile
 from refcomm.analysis.timing.summary import summarize
-from refcomm.records import usage
+from refcomm.records import layout, usage
 from tests.timed import write_run
 from tests.unit.test_report import report
 from tests.unit.test_stragglers import PAIRS, PROGRAMS, SIZE, STEPS, WORK, data_parallel, halo, skewed, subgroups
@@ -75,6 +76,22 @@ def test_the_lines_between_which_the_work_is_uneven(tmp_path, ring):
 
     (cause,) = explain(play(tmp_path, program, lambda rank, step: 0.06 * (step % 4 == rank), 4, ring=ring)).causes
     assert cause.where == (line(program, 4), line(program, 6)) and len(cause.evidence) == 1
+
+
+def test_a_wait_for_several_calls_at_once_counts_in_full(tmp_path):
+    run = play(tmp_path, halo, lambda rank, step: 0.08 * (step % 3 == rank))
+    timing = time_run(run)
+    # As if the sends had been waited for too, from a moment earlier.
+    sends = np.flatnonzero(timing.table.kind == layout.SEND)
+    waits = np.flatnonzero(timing.table.kind == layout.RECV)
+    for rank, record in run.records.items():
+        entries, first = record.entries.copy(), timing.table.rows_of[rank].start
+        own_sends, own_waits = (rows[timing.table.rank[rows] == rank] - first for rows in (sends, waits))
+        entries["waited"][own_sends] = entries["created"][own_sends]
+        entries["ended"][own_sends] = np.maximum(entries["ended"][own_sends], entries["ended"][own_waits])
+        record.entries = entries
+    waited = timing.per_rank(timing.waited).mean()
+    assert explain(run).waiting == pytest.approx(waited / (timing.end - timing.start), rel=0.02)
 
 
 def test_a_halo_exchange_in_which_half_the_ranks_have_more_to_do(tmp_path):

@@ -86,6 +86,14 @@ def test_a_stored_run_with_a_suspicion_and_a_nan_opens_whole(tmp_path, analyze):
     assert set(warnings) == {"dtype", "line"} and warnings["line"]["collective_seq_id"] == 2
 
 
+def test_a_stored_run_with_totals_and_samples_opens_whole(tmp_path, analyze):
+    unpack_sample("1.6", tmp_path)
+    status, report = analyze(tmp_path)
+    assert (status, report["notes"], report["time"]["whole_run"]) == (0, [], True)
+    assert [(cause["kind"], cause["ranks"]) for cause in report["causes"]] == [("imbalance", [0, 1]), ("memory", [1])]
+    assert [(line["where"], line["calls"], line["bytes"]) for line in report["lines"]] == [("train.py:10", 80, 5120)]
+
+
 @pytest.mark.parametrize("version", ["1.0", "1.1", "1.2"])
 def test_a_stored_run_opens_whole(version, tmp_path, analyze):
     unpack_sample(version, tmp_path)

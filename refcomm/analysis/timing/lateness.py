@@ -17,6 +17,9 @@ from refcomm.records.model import Run
 CALLS_LOOKED_AT = 1 << 18
 # What aligned clocks may still be off by.
 _SLACK = 0.002
+# A send that took longer than this has waited for its receiver, even if it ended before the receive began: the
+# receiver's watchdog lets MPI take the message in.
+_STALLED_SEND = 0.002
 
 
 @dataclass
@@ -99,6 +102,13 @@ def _causes(table: CallTable, meetings: Meetings) -> tuple[Column, Column]:
     late[rows] = np.where(created <= until[number], np.maximum(0, created - since[number]), 0)
     probes = probes[cause[probes] >= 0]
     np.maximum.at(late, cause[probes], table.created[cause[probes]] - table.blocked[probes])
+
+    receives = np.flatnonzero((meetings.send >= 0) & ~meetings.peeks)
+    sends = meetings.send[receives]
+    blocked_for = table.ended[sends] - table.blocked[sends]
+    stalled = (blocked_for > _STALLED_SEND) & (table.ended[sends] < table.created[receives])
+    stalled &= table.rank[sends] != table.rank[receives]
+    cause[sends[stalled]], late[receives[stalled]] = receives[stalled], blocked_for[stalled]
     return cause, late
 
 

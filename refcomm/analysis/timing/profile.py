@@ -180,7 +180,8 @@ def _waiting(profile: Profile, classes: Column) -> Column:
     keys, at = np.unique(kinds * len(profile.lead) + ranks, return_inverse=True)
     calls, inside = (np.bincount(at[:count], values[column], len(keys)) for column in (CALLS, INSIDE))
     made, spent, waited = (
-        np.bincount(at[count:], column, len(keys)) for column in (None, timing.spent[seen], timing.waited[seen])
+        np.bincount(at[count:], column, len(keys))
+        for column in (None, timing.spent[seen], _waiting_within(timing)[seen])
     )
     shortest = np.full(len(keys), np.inf)
     np.fmin.at(shortest, kinds[:count], values[SHORTEST])
@@ -191,6 +192,21 @@ def _waiting(profile: Profile, classes: Column) -> Column:
         room = unevenness(profile) * len(profile.active) - waited[made > 0].sum()
         waited[made == 0] *= np.clip(room / guessed, 0, 1)
     return np.asarray(values[INSIDE] * (waited / np.maximum(inside, 1e-12))[at[:count]])
+
+
+def _waiting_within(timing: Timing) -> Column:
+    """How much of each row's `spent` its rank was waiting. Of calls that overlap, another may have the `waited`."""
+    table = timing.table
+    # One axis of time for all ranks, one after the other.
+    shift = table.rank * (timing.end - timing.start + 1)
+    rows = np.flatnonzero(timing.waited > 0)
+    if not len(rows):
+        return timing.waited
+    rows = rows[np.argsort((timing.ready + shift)[rows])]
+    ends, lengths = (timing.ready + shift)[rows], timing.waited[rows]
+    so_far = np.cumsum(lengths)
+    axis = np.column_stack([ends - lengths, ends]).ravel(), np.column_stack([so_far - lengths, so_far]).ravel()
+    return np.asarray(np.interp(table.ended + shift, *axis) - np.interp(table.ended + shift - timing.spent, *axis))
 
 
 def _sum_sites(profile: Profile) -> None:
