@@ -48,51 +48,51 @@ class Sums(NamedTuple):
     after: int
 
 
-def blocked_from(rows: NDArray[np.void], created: Column, waited: Column, ended: Column) -> Column:
-    """From when the program waited for each call; `ended` if it never did."""
-    mode = rows["mode"]
-    blocks = (mode == layout.BLOCKED) | (mode == layout.BOUNDED)
+def blocked_from(kind: Column, mode: Column, created: Column, waited: Column, ended: Column) -> Column:
+    """From when the program waited for each call; `ended` if it never did. `waited` is 0 where an entry has none."""
+    blocked = np.where((mode == layout.BLOCKED) | (mode == layout.BOUNDED), created, ended)
     # Polling a message is how a program listens while it works.
-    awaited = (rows["waited"] != 0) & ((rows["kind"] == layout.COLLECTIVE) | (mode != layout.POLLED))
-    return np.asarray(
-        np.minimum(np.maximum(np.where(awaited, waited, np.where(blocks, created, ended)), created), ended)
-    )
+    np.copyto(blocked, waited, where=(waited != 0) & ((kind == layout.COLLECTIVE) | (mode != layout.POLLED)))
+    return np.asarray(np.minimum(np.maximum(blocked, created), ended))
 
 
 def add_up(calls: Calls, since: float, until: float, after: int) -> Sums | None:
     """The time before `since` has been counted, and `until` and `after` are those of the last sums."""
-    is_new, created, blocked, ended, line, operation, size = calls
+    rows, start, end, is_made = _moments(calls, since)
+    if not len(rows):
+        return None
+    # Where calls overlap, a moment counts once.
+    covered = np.maximum.accumulate(np.concatenate(((until,), end)))
+    lines = np.concatenate(((after,), calls.line[rows]))
+    keys = (lines[1:] << ID_BITS | lines[:-1]) << ID_BITS | calls.operation[rows]
+    order = keys.argsort(kind="stable")
+    keys = keys[order]
+    firsts = np.concatenate(((True,), keys[1:] != keys[:-1])).nonzero()[0]
+
+    # A column at a time, since larger arrays would come in fresh pages, which cost more than the sums.
+    sums = np.empty((SHORTEST + 1, len(firsts)))
+    gaps = np.maximum(start - covered[:-1], 0)[order]
+    sums[CALLS] = np.add.reduceat(is_made[order], firsts)
+    sums[BYTES] = np.add.reduceat(np.where(is_made, calls.size[rows], 0)[order], firsts)
+    sums[GAPS] = np.add.reduceat((is_made | (start > since))[order], firsts)
+    sums[BETWEEN] = np.add.reduceat(gaps, firsts)
+    sums[INSIDE] = np.add.reduceat((covered[1:] - np.maximum(start, covered[:-1]))[order], firsts)
+    sums[SQUARES] = np.add.reduceat(gaps * gaps, firsts)
+    sums[LONGEST] = np.maximum.reduceat(gaps, firsts)
+    sums[SHORTEST] = np.minimum.reduceat(np.where(is_made, end - start, np.inf)[order], firsts)
+    return Sums(keys[firsts], sums.T, float(covered[-1]), int(lines[-1]))
+
+
+def _moments(calls: Calls, since: float) -> tuple[Column, Column, Column, Column]:
+    """Each time that a call was made or waited for, in order: its row, start and end, and whether it was made then."""
+    is_new, created, blocked, ended = calls[:4]
     is_async = blocked > created
     made = (is_new & is_async).nonzero()[0]
     awaited = ((is_new & ~is_async) | (ended > np.maximum(blocked, since))).nonzero()[0]
-    rows = np.concatenate((made, awaited))
-    if not len(rows):
-        return None
     start = np.concatenate((created[made], blocked[awaited]))
     order = start.argsort(kind="stable")
-    rows, start, end = rows[order], start[order], np.concatenate((created[made], ended[awaited]))[order]
-    # Where calls overlap, a moment counts once.
-    covered = np.maximum.accumulate(np.concatenate(((until,), end)))
-    lines = np.concatenate(((after,), line[rows]))
-    counts = is_new[rows] & (start == created[rows])
-
-    values = np.empty((SHORTEST + 1, len(rows)))
-    values[CALLS] = counts
-    values[BYTES] = np.where(counts, size[rows], 0)
-    values[INSIDE] = covered[1:] - np.maximum(start, covered[:-1])
-    values[GAPS] = counts | (start > since)
-    values[BETWEEN] = values[LONGEST] = gaps = np.maximum(start - covered[:-1], 0)
-    values[SQUARES] = gaps * gaps
-    values[SHORTEST] = np.where(counts, end - start, np.inf)
-
-    keys = (lines[1:] << ID_BITS | lines[:-1]) << ID_BITS | operation[rows]
-    order = keys.argsort()
-    keys, values = keys[order], values.take(order, axis=1)
-    firsts = np.concatenate(((True,), keys[1:] != keys[:-1])).nonzero()[0]
-    sums = np.add.reduceat(values, firsts, axis=1)
-    sums[LONGEST] = np.maximum.reduceat(values[LONGEST], firsts)
-    sums[SHORTEST] = np.minimum.reduceat(values[SHORTEST], firsts)
-    return Sums(keys[firsts], sums.T, float(covered[-1]), int(lines[-1]))
+    rows, start = np.concatenate((made, awaited))[order], start[order]
+    return rows, start, np.where(order < len(made), start, ended[rows]), is_new[rows] & (start == created[rows])
 
 
 def merge(into: Column, values: Column) -> None:

@@ -47,9 +47,9 @@ class Totals:
         self._lines: dict[tuple[Any, ...], int] = {(): OTHER}
         self._operations: dict[tuple[str, int], int] = {("", -1): OTHER}
         # What the texts say, by their places in the ring of texts.
-        self._texts = writer.sections["texts"][1]
+        self._slots = 1 << (writer.sections["texts"][1] // _TEXT_BYTES).bit_length()
         self._line_at, self._operation_at, self._size_at = (
-            np.zeros(self._texts // _TEXT_BYTES + 1, dtype) for dtype in (np.int64, np.int64, float)
+            np.zeros(self._slots, dtype) for dtype in (np.int64, np.int64, float)
         )
         self._recent = deque([(0.0, 0, 0.0)], maxlen=_RECENT_NOTES)
         self.pauses = CollectorPauses(epoch)
@@ -62,39 +62,20 @@ class Totals:
     def learn_site(self, position: int, frame: Frame) -> None:
         key, lines = tuple(map(frame.get, _FRAME_KEYS)), self._lines
         number = lines.setdefault(key, len(lines)) if len(lines) < _MOST_LINES else lines.get(key, OTHER)
-        self._line_at[position % self._texts // _TEXT_BYTES] = number
+        self._line_at[position // _TEXT_BYTES % self._slots] = number
 
     def learn_spec(self, position: int, spec: Spec, kind: int, group_size: int) -> None:
-        slot, operations = position % self._texts // _TEXT_BYTES, self._operations
+        slot, operations = position // _TEXT_BYTES % self._slots, self._operations
         self._size_at[slot] = size = totals.call_bytes(spec, kind, group_size)
         self._operation_at[slot] = operations.setdefault((spec.op, totals.size_class(size)), len(operations))
 
     def catch_up(self, calls: int, now: int) -> None:
         """Add what has happened up to `now`, by when `calls` had been made."""
-        mark, ring, epoch = self._mark, self._ring, self._epoch
-        if calls < mark.calls or now < mark.now:
+        mark = self._mark
+        if calls < mark.calls or now < mark.now or not len((columns := self._read(mark, calls, now)).created):
             return
-        serial, ended = ring["serial"], ring["ended"]
-        rows = ring.take(((serial > mark.calls) | (ended > mark.now) | ((ended == 0) & (serial > 0))).nonzero()[0])
-        # Another thread may be making calls meanwhile.
-        if not np.logical_and.reduce(wanted := (rows["serial"] <= calls) & (rows["serial"] == rows["seal"])):
-            rows = rows.take(wanted.nonzero()[0])
-        if not len(rows):
-            return
-        ended = np.where(rows["ended"] == 0, now, np.minimum(rows["ended"], now))
-        created, waited, ended = ((times - epoch) / 1e9 for times in (rows["created"], rows["waited"], ended))
-        sites, specs = (rows[text] % self._texts // _TEXT_BYTES for text in ("site", "spec"))
-        columns = totals.Calls(
-            rows["serial"] > mark.calls,
-            created,
-            totals.blocked_from(rows, created, waited, ended),
-            ended,
-            self._line_at[sites],
-            self._operation_at[specs],
-            self._size_at[specs],
-        )
-        first = float(np.minimum.reduce(created)) if mark.first is None else mark.first
-        sums = totals.add_up(columns, (mark.now - epoch) / 1e9, max(first, mark.until), mark.after)
+        first = float(np.minimum.reduce(columns.created)) if mark.first is None else mark.first
+        sums = totals.add_up(columns, (mark.now - self._epoch) / 1e9, max(first, mark.until), mark.after)
         if sums is None:
             return
         moved = _Mark(calls, now, first, sums.until, sums.after)
@@ -106,6 +87,25 @@ class Totals:
             self._add(key, values)
         if len(self._rows) > 2 * _ROWS_KEPT:
             self._keep_costliest(_ROWS_KEPT)
+
+    def _read(self, mark: _Mark, calls: int, now: int) -> totals.Calls:
+        """The calls that are new, or were open at the mark. Another thread may be making more meanwhile."""
+        ring = self._ring
+        serial, ended = ring["serial"].copy(), ring["ended"].copy()
+        rows = (
+            ((ended > mark.now) | (ended == 0) | (serial > mark.calls)) & (serial > 0) & (serial <= calls)
+        ).nonzero()[0]
+        fields = ("created", "waited", "site", "spec", "kind", "mode", "seal")
+        columns = [serial[rows], ended[rows], *(ring[name][rows] for name in fields)]
+        if not np.logical_and.reduce(is_whole := columns[0] == columns[-1]):
+            columns = [column[is_whole] for column in columns]
+        serial, ended, created, waited, site, spec, kind, mode, _ = columns
+        ended = np.where(ended == 0, now, np.minimum(ended, now))
+        blocked = totals.blocked_from(kind, mode, created, waited, ended)
+        created, blocked, ended = ((times - self._epoch) / 1e9 for times in (created, blocked, ended))
+        site, spec = (position // _TEXT_BYTES & self._slots - 1 for position in (site, spec))
+        described = self._line_at[site], self._operation_at[spec], self._size_at[spec]
+        return totals.Calls(serial > mark.calls, created, blocked, ended, *described)
 
     def _add(self, key: int, values: Column) -> None:
         if (row := self._rows.setdefault(key, fresh := values.copy())) is not fresh:

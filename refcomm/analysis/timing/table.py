@@ -124,7 +124,7 @@ def _record_times(run: Run, rows: NDArray[np.void], counts: list[int]) -> dict[s
         "state": np.where(is_open, OPEN, np.where(rows["failed"], FAILED, DONE)).astype(np.int8),
         "created": created,
         "passed": np.where(checks & is_collective & (rows["started"] != 0), started, np.nan),
-        "blocked": blocked_from(rows, created, waited, ended),
+        "blocked": blocked_from(rows["kind"], rows["mode"], created, np.where(rows["waited"], waited, 0), ended),
         "ended": ended,
         "timed": np.ones(len(rows), bool),
     }
