@@ -14,6 +14,14 @@ from tests import jobs
 pytestmark = pytest.mark.extended
 PROGRAMS = jobs.ROOT / "tests" / "slow_programs.py"
 LINE = jobs.marked_line(PROGRAMS, "all_reduce")
+DDP = """import time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
+for step in range(40):
+    time.sleep(0.2 * dist.get_rank())
+    model(torch.ones(8)).sum().backward()
+dist.destroy_process_group()
+"""
 
 
 def analyzed(folder, ranks, *arguments, **settings):
@@ -37,6 +45,17 @@ def test_an_imbalance_in_an_unchanged_program_whose_rings_have_wrapped(tmp_path)
     where = jobs.marked_line(PROGRAMS, "Allreduce")
     assert causes["imbalance"]["where"] == [where, where] and report["time"]["whole_run"]
     assert [(line["where"], line["calls"], line["bytes"]) for line in report["lines"]] == [(where, 66, 66 * 64)]
+
+
+def test_a_straggler_in_a_watched_ddp_job(tmp_path):
+    pytest.importorskip("torch")
+    (tmp_path / "train.py").write_text(DDP)
+    torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
+    arguments = (*torchrun, "-m", "refcomm", "run", "train.py")
+    job = jobs.run(0, arguments, tmp_path, limit=240, REFCOMM_DIR="runs", GLOO_SOCKET_IFNAME="lo")
+    assert job.status == 0, job.output
+    stragglers = jobs.analyze(tmp_path / "runs")["stragglers"]
+    assert [(one["rank"], one["where"]) for one in stragglers] == [(1, "train.py:6")]
 
 
 def test_a_balanced_job_names_nothing(tmp_path):

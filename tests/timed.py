@@ -25,7 +25,8 @@ _now = [0]
 def write_run(folder, size, program, groups=(), *, check=True, ring=2000, clock=None, jitter=0.0, seed=0, **texts):
     """`clock(host, time)` is what a host of 4 ranks reads at a true time. `jitter` scatters each piece of work.
 
-    `texts` may give a `host` and a `label`. With `totals=False`, the records are like those before version 1.6.
+    `texts` may give a `host`, a `label` and the arrays' `length`.
+    With `totals=False`, the records are like those before version 1.6.
     """
     groups = [range(size), *groups]
     calls, hung = _play(size, program, groups, check, jitter, random.Random(seed))
@@ -45,7 +46,7 @@ def write_run(folder, size, program, groups=(), *, check=True, ring=2000, clock=
             if rank in ranks
         }
         with mock.patch("refcomm.tracker.ring.monotonic_ns", lambda: _now[0]):
-            _record(tracker, counters, own, read, texts.get("label"))
+            _record(tracker, counters, own, read, texts.get("label"), texts.get("length", 65536))
             _now[0] = read(end if rank in hung else max((call.ended for call in own), default=0))
             if texts.get("totals", True):
                 tracker.note_totals()
@@ -111,15 +112,15 @@ def _play(size, program, groups, check, jitter, draw):
     return calls, set(players)
 
 
-def _record(tracker, groups, calls, read, label):
+def _record(tracker, groups, calls, read, label, length):
     prepared = {}
     for call in calls:
         kind, op = KINDS.get(call.op, layout.COLLECTIVE), call.op.removeprefix("i")
         counters = groups[call.other if kind == layout.COLLECTIVE else 0]
         if (key := (op, call.line, counters.name)) not in prepared:
-            spec = {"op": op, "backend": "mpi", "dtype": "float32", "inputs": [[65536]], "outputs": [[65536]]}
+            spec = {"op": op, "backend": "mpi", "dtype": "float32", "inputs": [[length]], "outputs": [[length]]}
             if kind == layout.COLLECTIVE:
-                spec |= {"shape": [[65536]], "label": label, "root": counters.ranks[0] if op == "broadcast" else None}
+                spec |= {"shape": [[length]], "label": label, "root": counters.ranks[0] if op == "broadcast" else None}
             site = {"filename": call.code.co_filename, "line": call.line, "name": call.code.co_name}
             text = layout.encode(site | {"thread_id": 1, "thread_name": "MainThread"})
             lines = [*zip(lines_of(site))]

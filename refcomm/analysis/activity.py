@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from itertools import groupby
 
 from refcomm.analysis import wording
-from refcomm.analysis.memory import find_growth, memory_of
+from refcomm.analysis.memory import growth_before_death
 from refcomm.ranks import name_ranks
 from refcomm.records import frames, processes
 from refcomm.records.frames import Frame, file_and_line
@@ -128,7 +128,7 @@ def _activity_lines(records: Mapping[int, Record]) -> list[str]:
 
 def _growth_lines(records: Mapping[int, Record]) -> list[str]:
     """For ranks that have died, which running out of memory may explain."""
-    dead = {rank: find_growth(memory_of(record)) for rank, record in records.items() if record.presence == KILLED}
+    dead = {rank: growth_before_death(record) for rank, record in records.items() if record.presence == KILLED}
     return wording.folded_lines({rank: f"its {growth.text}" for rank, growth in dead.items() if growth})
 
 

@@ -36,6 +36,12 @@ def memory_of(record: Record, start: float = 0.0, end: float = math.inf) -> list
     return [(sample.time / 1e9, sample.memory) for sample in samples if start <= sample.time / 1e9 <= end]
 
 
+def growth_before_death(record: Record) -> Growth | None:
+    """A rank that is out of memory may stall for a while before it is killed."""
+    last_call = max((call.created / 1e9 for call in record.calls), default=0.0)
+    return find_growth(memory_of(record)) or find_growth(memory_of(record, end=last_call))
+
+
 def find_growth(samples: list[tuple[float, int]]) -> Growth | None:
     """The least that the rank held must rise from each part of the time to the next, by a third of an even share."""
     for share in _LATEST_SHARES:

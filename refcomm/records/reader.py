@@ -125,6 +125,8 @@ class Reader:
         self._read_entries(record, entries, picked)
         record.lines = dict(self._note("lines") or {})
         record.totals, record.usage = self._note_text("totals"), dict(self._note("usage") or {})
+        if "totals" in self._sections and not self.fetch(sum(self._sections["usage"]) - 1, 1) and not record.partial:
+            record.damage.append("its totals and samples are cut short")
         self._read_monitors_note(record, words[layout.HEARTBEAT_WORD])
         self._read_tail(record)
         return record

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from refcomm.records import processes
 
 _SAMPLES_KEPT = 64
-_SAMPLE = struct.Struct("<6q")
+_SAMPLE = struct.Struct("<5q")
 
 
 class Sample(NamedTuple):
@@ -24,9 +24,8 @@ class Sample(NamedTuple):
     # The processor time of all threads, and of the main one.
     processor: int
     main: int
-    # For how long the main thread was ready and had no processor, and how often it got one. 0 if Linux does not say.
+    # For how long the main thread was ready and had no processor; 0 if Linux does not say.
     delay: int
-    turns: int
 
 
 class Series:
@@ -45,7 +44,7 @@ class Series:
         pages = list(map(int, processes.read(pid, "statm").split()))
         # A process that is exiting has given up its memory.
         if pages and pages[1]:
-            scheduled = map(int, processes.read(pid, "schedstat").split() or "000")
+            scheduled = map(int, processes.read(pid, "schedstat").split()[:2] or (0, 0))
             memory, worked = (pages[1] - pages[2]) * os.sysconf("SC_PAGE_SIZE"), processes.processor_time(pid)
             self.add(Sample(time.monotonic_ns(), memory, int(1e9 * worked), *scheduled))
 

@@ -13,8 +13,8 @@ from refcomm.tracker.tracker import Tracker
 
 
 def close_record(tracker: Tracker, settings: Settings, clean: bool) -> None:
-    tracker.note_totals()
     tracker.totals.pauses.stop()
+    tracker.note_totals()
     tracker.note(closing=False)
     writer = tracker.writer
     if writer.is_remote():

@@ -1,4 +1,4 @@
-"""A rank's totals for its whole run. A call costs nothing here: the ring is added up in one go before it wraps."""
+"""A rank's totals for its whole run. A call does no sums: the ring is added up in one go before it wraps."""
 
 from __future__ import annotations
 
@@ -123,9 +123,9 @@ class Totals:
         mark, room = self._mark, self._writer.room_for_note("totals")
         if mark.first is None:
             return
-        self.pauses.read(*(self._epoch + round(1e9 * seconds) for seconds in (mark.first, mark.until)))
+        pauses = self.pauses.read(*(self._epoch + round(1e9 * seconds) for seconds in (mark.first, mark.until)))
         latest = ((now - self._epoch) / 1e9, mark.calls, sum(float(row[INSIDE]) for row in self._rows.copy().values()))
-        about = {"first": mark.first, "until": mark.until, "noted": latest[0], "gc": self.pauses.to_json()}
+        about = {"first": mark.first, "until": mark.until, "noted": latest[0], "gc": pauses}
         about["recent"] = [new - old for new, old in zip(latest, self._recent[0], strict=True)]
         about["all"] = latest[1:]
         self._recent.append(latest)

@@ -40,7 +40,7 @@ def line(program, offset):
 def sample(run, seconds, processors=lambda rank: "0-63", running=lambda rank: 1.0, ready=lambda rank: 0.0):
     """Give each rank samples, in which it has run and been ready for these shares of the time."""
     for rank, record in run.records.items():
-        shares = (1, 0, running(rank), running(rank), ready(rank), 1e-6)
+        shares = (1, 0, running(rank), running(rank), ready(rank))
         samples = [usage.Sample(*(int(share * seconds * 1e9 * n / 20) for share in shares)) for n in range(21)]
         record.usage = {"processors": processors(rank), "samples": usage.pack(samples, 0)}
     return run
@@ -173,6 +173,21 @@ def test_another_programs_load_is_no_cause(tmp_path):
     assert kinds(summary) == [] and summary.waiting > 0.1 and "The host was busy" in summary.remark
 
 
+def test_a_busy_host_hides_no_straggler_that_sleeps(tmp_path):
+    run = play(tmp_path, data_parallel, lambda rank, step: WORK * (rank == 0), 3)
+    assert kinds(explain(sample(run, 1.2, running=lambda rank: 0.05, ready=lambda rank: 0.55))) == ["straggler"]
+
+
+@pytest.mark.parametrize(("work", "expected"), [(2e-6, ["tiny_calls"]), (2e-3, [])], ids=["a loop", "a manager"])
+def test_many_tiny_calls(tmp_path, work, expected):
+    def program(rank, extra):
+        for _ in range(2000):
+            yield (work * (rank == 1),)
+            yield ("all_reduce", 0)
+
+    assert [kind for kind in kinds(explain(play(tmp_path, program, size=2, length=1))) if "tiny" in kind] == expected
+
+
 def test_a_suspension_is_nobodys_fault(tmp_path):
     run = play(tmp_path, data_parallel, lambda rank, step: 60.0 * ((rank, step) == (1, 10)), 3)
     for record in run.records.values():
@@ -202,7 +217,7 @@ def test_growing_memory(megabytes, grows):
 def test_samples_stay_few_and_even():
     series = usage.Series()
     for second in range(100_000):
-        series.add(usage.Sample(second * 10**9, 0, 0, 0, 0, 0))
+        series.add(usage.Sample(second * 10**9, 0, 0, 0, 0))
     times = [one.time // 10**9 for one in usage.unpack(usage.pack(series.samples, 0))]
     assert len(times) < 70 and times[0] == 0 and times[-2:] == [99_998, 99_999]
     assert max(map(int.__sub__, times[1:], times)) < 100_000 / 12

@@ -63,7 +63,7 @@ def test_unlike_ranks_fit_any_terminal(tmp_path, width, height):
 
     run = open_run(write_run(tmp_path, 100, program, ring=4))[1]
     for rank, record in run.records.items():
-        record.usage = {"samples": usage.pack([usage.Sample(1, 10**8 * (1 + 30 * (rank == 77)), 0, 0, 0, 0)], 0)}
+        record.usage = {"samples": usage.pack([usage.Sample(1, 10**8 * (1 + 30 * (rank == 77)), 0, 0, 0)], 0)}
     lines = screen("run", run, [], width, height)
     assert len(lines) <= height and max(map(len, lines)) <= width
     if width >= 80:

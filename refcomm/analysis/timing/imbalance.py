@@ -16,8 +16,8 @@ from refcomm.records.totals import BETWEEN, LONGEST, OTHER, Column
 
 # So many long pauses make no pattern.
 _HICCUPS = 2
-# The scheduler scatters a piece of work by a few of its turns, and any machine by this many seconds.
-_TURNS, _JITTER = 2, 50e-6
+# Seconds: a scheduler's time slice, and by how much any machine scatters a piece of work.
+_TIME_SLICE, _JITTER = 0.004, 50e-6
 _CAUTION = 1.5
 _LINES_TRACED, _SHOWN = 32, 2
 
@@ -36,7 +36,9 @@ def find_imbalance(
     values, rows = profile.values, np.isin(stretches.of_row, np.flatnonzero(blamed))
     hiccups = np.sort((values[LONGEST] - stretches.mean[stretches.of_row])[rows])[-_HICCUPS:].sum()
     repeats = stretches.count[worst[0]] / stretches.ranks[worst[0]]
-    noise = max(_CAUTION * scheduling.lost.max(), repeats * max(_JITTER, _TURNS * scheduling.latency.max()))
+    # On a busy host, even a short piece of work may have to wait for every other process's turn.
+    turns = np.minimum(_CAUTION * scheduling.lost_at_most, repeats * _TIME_SLICE * (scheduling.slowdown - 1))
+    noise = max(_CAUTION * scheduling.lost.max(), turns.max(), repeats * _JITTER)
     if cost - noise < least or cost - hiccups < least / 2:
         return None
     places = [[file_and_line(profile.lines[ends[at]]) for ends in (stretches.after, stretches.line)] for at in worst]
@@ -45,9 +47,7 @@ def find_imbalance(
         f"{_scatter_text(profile, stretches, at, blamed[at])}"
         for at, (first, second) in zip(worst, places, strict=True)
     ]
-    advice = (
-        "even out what the ranks do there in each step, as with batches of equal cost, or let them meet less often."
-    )
+    advice = "remove the extra work there, or spread it evenly in each step, as with batches of equal cost."
     title = "Imbalance: the ranks' work is uneven."
     ranks = np.unique(profile.rank[stretches.of_row == worst[0]]).tolist()
     return Cause("imbalance", cost, ranks, title, evidence, advice, tuple(places[0]))

@@ -66,13 +66,13 @@ def _share_apart(profile: Profile) -> float:
 
 def find_tiny_calls(profile: Profile, explained: float, least: float) -> Cause | None:
     """`explained` is the average rank's waiting that other causes account for."""
-    found = []
+    found, busy = [], profile.busy
     for number, site in enumerate(profile.sites):
         if site.calls < _MANY_CALLS * max(1, site.ranks) or site.size > _TINY_BYTES * site.calls or not site.frame:
             continue
         rows = profile.site == number
         ranks, values = np.unique(profile.rank[rows]), profile.values[:, rows]
-        shortest, gap = np.nanmin(values[SHORTEST]), profile.busy[ranks].sum() / site.calls
+        shortest, gap = np.nanmin(values[SHORTEST]), busy.max() * site.ranks / site.calls
         repeated = values[:, (profile.line == profile.after)[rows]].sum(axis=1)
         if 2 * repeated[CALLS] >= site.calls:
             gap = min(gap, repeated[BETWEEN] / repeated[GAPS])
@@ -80,14 +80,17 @@ def find_tiny_calls(profile: Profile, explained: float, least: float) -> Cause |
             continue
         # Python's part of a call lies before and after it on record, and takes about as long as the quickest call.
         around = min(site.between, site.calls * shortest)
-        cost = (site.spent + around) / site.ranks - min(site.waited / site.ranks, explained)
+        # A rank that has less to do than others, such as a manager, would wait for them however few its calls were.
+        idle = max(min(site.waited / site.ranks, explained), busy.max() - busy[ranks].mean())
+        cost = max(0.0, (site.spent + around) / site.ranks - idle)
         found.append((cost, number, ranks.tolist()))
     if not found or (cost := sum(item[0] for item in found)) < least:
         return None
     found = [item for item in sorted(found, reverse=True)[:2] if item[0] >= cost / 4] or [max(found)]
     sites = [profile.sites[number] for _, number, _ in found]
     evidence = [
-        f"{site.calls // site.ranks:,} calls of {site.op} at {file_and_line(site.frame)} on each rank"
+        f"{site.calls // site.ranks:,} calls of {site.op} at {file_and_line(site.frame)}"
+        f"{f' on each of {site.ranks} ranks' * (site.ranks > 1)}"
         f"{'' if math.isnan(site.size) else f', of {size_text(site.size / site.calls)}'}, "
         f"took {span_text(site.spent / site.calls)} each"
         for site in sites

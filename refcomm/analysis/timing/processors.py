@@ -25,11 +25,11 @@ class Scheduling:
     # The processor time of all threads, and of the main one.
     processor: Column
     main: Column
-    # The main thread was ready and had no processor: in all, and on average each time.
+    # The main thread was ready and had no processor.
     delay: Column
-    latency: Column
-    # Between calls, it was running or ready. Many a wait spins, so all time in calls is taken off.
+    # Between calls it was running or ready for at least this long, if its waits spin, and at most, if they sleep.
     computing: Column
+    computing_at_most: Column
 
     @property
     def slowdown(self) -> Column:
@@ -38,20 +38,25 @@ class Scheduling:
 
     @property
     def lost(self) -> Column:
-        """The delay between calls."""
+        """The least that the delay between calls was."""
         return np.asarray(self.computing * (1 - 1 / self.slowdown))
+
+    @property
+    def lost_at_most(self) -> Column:
+        return np.asarray(self.computing_at_most * (1 - 1 / self.slowdown))
 
 
 def find_scheduling(profile: Profile) -> Scheduling:
-    rates = np.zeros((len(profile.lead), 4))
+    rates = np.zeros((len(profile.lead), 3))
     for rank, record in profile.timing.table.run.records.items():
         samples = usage.unpack(record.usage.get("samples", ""))
         within = [sample for sample in samples if profile.start <= sample.time / 1e9 <= profile.end]
         if within and (elapsed := within[-1].time - within[0].time) > 1e9 * _LEAST_COVERED * profile.span:
-            rates[rank] = np.subtract(within[-1][2:], within[0][2:]) / elapsed
-    processor, main, delay, turns = rates.T * profile.span
-    computing = np.clip(main + delay - profile.per_rank(profile.values[INSIDE]), 0, profile.busy)
-    return Scheduling(processor, main, delay, delay / np.maximum(1e9 * turns, 1), computing)
+            first, last = ((one.processor, one.main, one.delay) for one in (within[0], within[-1]))
+            rates[rank] = np.subtract(last, first) / elapsed
+    processor, main, delay = rates.T * profile.span
+    inside = profile.per_rank(profile.values[INSIDE])
+    return Scheduling(processor, main, delay, *(np.clip(main + delay - spun, 0, profile.busy) for spun in (inside, 0)))
 
 
 def find_sharing(profile: Profile, scheduling: Scheduling, least: float) -> Cause | None:

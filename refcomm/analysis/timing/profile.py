@@ -115,7 +115,7 @@ def find_profile(timing: Timing, whole_run: bool = True) -> Profile:
     rank, site, line, after, size_class = joined[:5].astype(np.int64)
     keys = (rank, site, line, after, size_class)
     profile = Profile(timing, start, end, has_totals, sites, index, numbering.lines, *keys, joined[5:], lead, notes)
-    profile.waited = _waiting(profile, classes)
+    profile.waited = _waiting(profile, classes) * (table.run.world_size > 1)
     _sum_sites(profile)
     return profile
 

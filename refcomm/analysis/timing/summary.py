@@ -123,10 +123,12 @@ def _explain(summary: Summary) -> None:
     found = (straggling, collection, imbalance, sharing, tiny)
     summary.causes = sorted(filter(None, found), key=lambda cause: -cause.seconds)
 
-    if not sharing and len(kept := np.flatnonzero(scheduling.lost >= careful)):
+    kept = np.flatnonzero(scheduling.delay >= 2 * careful)
+    if len(kept) and not (straggling or collection or imbalance or sharing):
+        summary.gain = summary.gain and 0.0
         summary.remark = (
-            f"The host was busy: {name_ranks(kept.tolist())} had work but no processor for "
-            f"{scheduling.lost[kept].mean() / span:.0%} of the time."
+            f"The host was busy: {name_ranks(kept.tolist())} could run but had no processor for "
+            f"{scheduling.delay[kept].mean() / span:.0%} of the time."
         )
 
 
@@ -134,7 +136,9 @@ def _not_just_crowded(profile: Profile, scheduling: Scheduling, stragglers: list
     """Without the ranks that had no more to do than the others, and were only kept from their processors."""
     active, lost = profile.active, scheduling.lost
     work = profile.busy - lost
-    usual_work, usual_loss = (np.quantile(column[active], 0.5, method="lower") for column in (work, lost))
+    usual_work, usual_loss = (
+        np.quantile(column[active], 0.5, method="lower") for column in (work, scheduling.lost_at_most)
+    )
     return [
         one
         for one in stragglers

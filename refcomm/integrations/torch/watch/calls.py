@@ -29,6 +29,7 @@ _A_MOMENT = 500_000_000
 # Of a Work that the program has let go: its call's reference, the table's, and the one that counts them.
 _OWN_REFERENCES = 3
 _LOOSE_MESSAGES_KEPT = 128
+_NO_PASS = -1
 
 
 class Call(CallRecord):
@@ -69,6 +70,7 @@ class Calls(Policy):
         self._batches: dict[Group, tuple[int, list[Call]]] = {}
         self._failed: tuple[Call, int] | None = None
         self._standstill = Standstill()
+        self._backward_pass = _NO_PASS
 
     def make(self, operator: Operator, arguments: Sequence[Any], proceed: Callable[..., Any], keys: Any) -> Any:
         """Record a call, and hand it to the backend with `proceed`."""
@@ -189,6 +191,16 @@ class Calls(Policy):
                 self._tracker.watch(call, UNWATCHED if work is not None else call.group.waiting)
             elif probe is None:
                 self._on_the_host[call] = None
+                if (task := torch._C._current_graph_task_id()) not in (_NO_PASS, self._backward_pass):
+                    self._backward_pass = task
+                    torch.autograd.Variable._execution_engine.queue_callback(self._after_backward)
+
+    def _after_backward(self) -> None:
+        """DDP waits in C++, in the callback after this one. Put on record when that wait begins and ends."""
+        for call in self._on_the_host.copy():
+            if not call.is_awaited:
+                self._tracker.watch(call, call.mode, restart=True)
+        torch.autograd.Variable._execution_engine.queue_callback(self._end_the_oldest)
 
     def wait_for_tensor(self, arguments: Sequence[Any], proceed: Callable[..., Any], keys: Any) -> Any:
         """PyTorch waits in C++ for the Work of a functional collective, if that is what made the tensor."""
