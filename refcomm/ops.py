@@ -90,3 +90,8 @@ SEND = Op("send", "send", reads="tensor", root="dst")
 RECV = Op("recv", "recv", writes="tensor", root="src")
 SEND_OBJECT_LIST = Op("send_object_list", "send", root="dst")
 RECV_OBJECT_LIST = Op("recv_object_list", "recv", root="src")
+
+# By an operation's name in a record.
+PATTERNS = {op.name: op.pattern for op in list(globals().values()) if isinstance(op, Op)}
+# In these patterns, no rank but the root knows the size of another's share.
+ROOTED_SHARES = ("gather", "scatter")

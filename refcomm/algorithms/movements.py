@@ -28,7 +28,7 @@ def bind_movement(route: Route, task: Task) -> Start:
         return in_chunks(
             route.bind(Arguments(pattern, storage, None, task.root)), route, storage, counts[0], task.is_flat
         )
-    if not task.all_alike:
+    if task.pairwise:
         return apart(_exchange_unevenly(route, task), route.space)
     least = max(1, _PACK_LIMIT // storage.itemsize)
     longest, limit = max(counts), _PACK_LIMIT if task.listed or max(task.pieces, default=0) >= least else CHUNK_BYTES
@@ -36,7 +36,7 @@ def bind_movement(route: Route, task: Task) -> Start:
         return nothing
     is_even = min(counts) == longest
     too_large = sum(counts) * storage.itemsize > _COUNT_LIMIT or longest * storage.itemsize > limit
-    if (too_large and route.is_mpi) or (not is_even and pattern != "all_gather"):
+    if too_large and route.is_mpi:
         sends, recvs = shares_by_pattern(task, route.team.rank)
         if task.pieces:
             sends, recvs = _in_pieces(sends, task.pieces, least), _in_pieces(recvs, task.pieces, least)
@@ -77,25 +77,25 @@ def shares_by_pattern(task: Task, rank: int) -> tuple[list[Share], list[Share]]:
 
 def _exchange_unevenly(route: Route, task: Task) -> Start:
     """Only the two ranks of a pair know its size, so each pair chooses: together if small, by itself if not."""
-    storage, sides = task.dtype.storage, (task.counts, task.expects)
-    limit = min(_PACK_LIMIT, _COUNT_LIMIT // len(task.counts)) // storage.itemsize
-    if not route.is_mpi or max(*task.counts, *task.expects) <= limit:
-        return packed(route.bind(Arguments("all_to_all", storage, None, 0, *sides)))
-    small = [[count if count <= limit else 0 for count in side] for side in sides]
-    together = route.bind(Arguments("all_to_all", storage, None, 0, small[0], small[1]))
-    singly = by_pairs(route, storage, *([share for share in shares_of(side) if share[2] > limit] for side in sides))
+    storage, limit = task.dtype.storage, min(_PACK_LIMIT, _COUNT_LIMIT // len(task.counts))
+    limit //= storage.itemsize
+    if not route.is_mpi or max(*task.counts, *task.expects, 0) <= limit:
+        return packed(_bind_uneven(route, task))
+    counts, expects = ([count if count <= limit else 0 for count in side] for side in (task.counts, task.expects))
+    small = task._replace(counts=counts, expects=expects)
+    together = _bind_uneven(route, small)
+    sides, small_sides = (shares_by_pattern(one, route.team.rank) for one in (task, small))
+    singly = by_pairs(route, storage, *([share for share in side if share[2] > limit] for side in sides))
     # For each small share: where it lies in the user's elements, and where in the packed ones.
     outward, inward = (
-        [
-            (slice(at, at + n), slice(to, to + n))
-            for (_, at, _), (_, to, n) in zip(*map(shares_of, pair), strict=True)
-            if n
-        ]
-        for pair in zip(sides, small, strict=True)
+        [(slice(at, at + n), slice(to, to + n)) for (_, at, _), (_, to, n) in zip(*pair, strict=True) if n]
+        for pair in zip(sides, small_sides, strict=True)
     )
+    given, due = (sum(share[2] for share in side) for side in small_sides)
 
     def run(send: Any, recv: Any, blocking: bool) -> Steps:
-        source, target = route.space.empty(sum(small[0]), storage), route.space.empty(sum(small[1]), storage)
+        source: Any = None if send is None else route.space.empty(given, storage)
+        target: Any = None if recv is None else route.space.empty(due, storage)
         for share, place in outward:
             copy_to(send[share], source[place])
         yield from together(source, target, blocking)
@@ -104,6 +104,12 @@ def _exchange_unevenly(route: Route, task: Task) -> Start:
         yield from singly(send, recv, blocking)
 
     return run
+
+
+def _bind_uneven(route: Route, task: Task) -> Start:
+    rooted = {"gather": (None, task.counts), "scatter": (task.counts, None)}
+    counts = rooted.get(task.pattern, (task.counts, task.expects))
+    return route.bind(Arguments(task.pattern, task.dtype.storage, None, task.root, *counts))
 
 
 def _in_pieces(shares: list[Share], pieces: Counts, least: int) -> list[Share]:

@@ -11,6 +11,7 @@ from refcomm.algorithms.movements import bind_movement
 from refcomm.algorithms.routing import Route
 from refcomm.algorithms.task import Task
 from refcomm.buffers.dtypes import UINT8
+from refcomm.ops import ROOTED_SHARES
 from refcomm.transports.base import Arguments, Start, Steps
 
 _INT64 = np.dtype(np.int64)
@@ -27,7 +28,7 @@ def bind_pickles(route: Route, pattern: str, root: int) -> Start:
 
     @lru_cache(maxsize=16)
     def mover(sizes: tuple[int, ...]) -> Start:
-        return bind_movement(route, Task(pattern, UINT8, root, sizes))
+        return bind_movement(route, Task(pattern, UINT8, root, sizes, pairwise=pattern in ROOTED_SHARES))
 
     def run(pickles: list[bytes], received: list[memoryview], blocking: bool) -> Steps:
         given = np.array([*map(len, pickles)], _INT64) if pickles else None

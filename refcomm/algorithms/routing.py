@@ -62,7 +62,7 @@ class Route:
             self.transport, self.by_ucc_pointer = team.ucc_on_gpu, True
 
     def bind(self, arguments: Arguments) -> Start:
-        if arguments.recv_counts is not None:
+        if arguments.is_uneven:
             return self._bind(arguments)
         return self._bound.get(arguments) or self._bound.setdefault(arguments, self._bind(arguments))
 

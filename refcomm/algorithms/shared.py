@@ -45,12 +45,12 @@ def bind_shared(route: Route, task: Task, op: ReduceOp | None) -> Shared | None:
     storage, longest = task.dtype.storage, max(task.counts)
     most = _EAGER_ALL_REDUCE_BYTES if task.pattern == "all_reduce" and rounds.size > 2 else _EAGER_BYTES
     limit = min(rounds.slot_bytes, most // rounds.size) // storage.itemsize
-    if not task.all_alike:
+    if task.pattern in ("broadcast", "reduce", "gather", "scatter"):
+        limit = min(limit, _ROOTED_BYTES // storage.itemsize)
+    if task.pairwise:
         return _exchange_unevenly(route, rounds, task, limit)
     if not longest:
         return None
-    if task.pattern in ("broadcast", "reduce", "gather", "scatter"):
-        limit = min(limit, _ROOTED_BYTES // storage.itemsize)
     if op is None:
         return _move_eagerly(rounds, task) if longest <= limit else None
     combine = route.combiner(task.dtype, op)
@@ -87,13 +87,11 @@ def _move_eagerly(rounds: Rounds, task: Task) -> Shared:
         if is_root:
             return Shared(SHARED, collectives.fill_alike(rounds, storage, own, None), collectives.take_nothing(rounds))
         return Shared(SHARED, None, collectives.take_whole(rounds, storage, own, task.root))
-    fill: Fill | None
-    if pattern in ("all_gather", "gather"):
-        target = task.root if pattern == "gather" else None
-        fill = collectives.fill_alike(rounds, storage, task.counts[rounds.rank], target)
+    if pattern == "all_gather":
+        fill = collectives.fill_alike(rounds, storage, task.counts[rounds.rank], None)
     else:
-        fill = _fill_each(rounds, task) if is_root or pattern == "all_to_all" else None
-    if pattern in ("all_gather", "all_to_all") and task.is_flat:
+        fill = _fill_each(rounds, task)
+    if task.is_flat:
         return Shared(SHARED, fill, collectives.take_evenly(rounds, storage, own))
     return Shared(SHARED, fill, collectives.take_shares(rounds, storage, shares_by_pattern(task, rounds.rank)[1]))
 
@@ -109,7 +107,7 @@ def _exchange_unevenly(route: Route, rounds: Rounds, task: Task, limit: int) -> 
     storage, sides = task.dtype.storage, shares_by_pattern(task, rounds.rank)
     sends, recvs = ([share for share in side if share[2] <= limit] for side in sides)
     fill, take = collectives.fill_shares(rounds, storage, sends), collectives.take_shares(rounds, storage, recvs)
-    if len(sends) == len(recvs) == rounds.size:
+    if (sends, recvs) == sides:
         return Shared(SHARED, fill, take)
     singly = apart(by_pairs(route, storage, *([share for share in side if share[2] > limit] for side in sides)), HOST)
 

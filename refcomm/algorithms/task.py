@@ -19,8 +19,8 @@ class Task(NamedTuple):
     expects: Counts = ()
     # Whether shares are separate arrays.
     listed: bool = False
-    # Whether all ranks are known to have equal shares in an all_to_all.
-    all_alike: bool = True
+    # Whether only the two ranks of a pair know how much goes between them. Off a root, `counts` repeats the rank's own.
+    pairwise: bool = False
     # Whether each side is one dense array on this rank.
     is_flat: bool = True
     # Where a share is several arrays: the elements of each.

@@ -14,7 +14,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from refcomm.analysis import transfers, wording
+from refcomm.analysis import shares, transfers, wording
 from refcomm.analysis.finding import Finding
 from refcomm.ranks import name_ranks
 from refcomm.records.frames import file_and_line, place
@@ -47,6 +47,18 @@ def balance(spec: Spec, rank: int) -> int:
     return (sent - expected + (digest(rank) if spec.other_buffer is not None else 0)) % MODULUS
 
 
+def share_balance(spec: Spec, rank: int, root: int, size: int) -> int:
+    """The same for a gather or a scatter: each rank adds a term for its share, and the root takes them all away."""
+    if rank != root:
+        return _term(rank, (spec.shape or ())[0])
+    return -sum(_term(peer, shape) for peer, shape in enumerate(shares.at_root(spec, size)) if peer != root) % MODULUS
+
+
+def _term(rank: int, shape: Sequence[int]) -> int:
+    """Cheaper than a digest. A tuple's hash is nearly linear, so without the cube, two ranks' errors could cancel."""
+    return hash((rank, *shape)) ** 3 % (MODULUS - 1)
+
+
 @dataclass
 class Side:
     """One rank's view of a collective."""
@@ -74,6 +86,8 @@ def compare(sides: Mapping[int, Side], members: Sequence[int], group: str, about
             culprits, lines = _compare_typed(specs, sides, field, members)
         elif field == "splits" and any(spec.sends is not None for spec in specs.values()):
             culprits, lines = _compare_pairs(specs, sides, members)
+        elif field in ("splits", "shape") and _may_be_uneven_at_root(specs):
+            culprits, lines = _compare_with_root(specs, sides, field, members)
         elif field == "line":
             placed = {rank: spec for rank, spec in specs.items() if spec.line}
             culprits, lines = _compare_values(placed, sides, operator.attrgetter(field), field, members)
@@ -192,6 +206,32 @@ def _compare_pairs(
         for source, target, sent, expected in pairs[:_PAIRS_SHOWN]
     ]
     return _blame_pairs([pair[:2] for pair in pairs], lines, members)
+
+
+def _may_be_uneven_at_root(specs: dict[int, Spec]) -> bool:
+    """For specs that agree in their op and root."""
+    spec = next(iter(specs.values()))
+    return shares.is_rooted(spec) and (spec.root not in specs or specs[spec.root].splits is not None)
+
+
+def _compare_with_root(
+    specs: dict[int, Spec], sides: Mapping[int, Side], field: str, members: Sequence[int]
+) -> tuple[list[int], list[str]]:
+    root = next(iter(specs.values())).root
+    if root is None or root not in specs:
+        return [], []
+    has, due = ("sends", "expects") if specs[root].op == "gather" else ("expects", "sends")
+    pairs, lines = [], []
+    for rank, listed in zip(members, shares.at_root(specs[root], len(members)), strict=False):
+        if rank == root or rank not in specs or not (own := specs[rank].shape):
+            continue
+        if math.prod(own[0]) != math.prod(listed) if field == "splits" else not shares.are_alike(own[0], listed):
+            pairs.append((rank, root))
+            lines.append(
+                f"  rank {rank} {has} {list(own[0]) or [1]} at {place(sides[rank].site)}, "
+                f"and for it the root, rank {root}, {due} {list(listed) or [1]} at {place(sides[root].site)}"
+            )
+    return _blame_pairs(pairs, lines[:_PAIRS_SHOWN], members)
 
 
 def _blame_pairs(pairs: list[tuple[int, int]], lines: list[str], members: Sequence[int]) -> tuple[list[int], list[str]]:

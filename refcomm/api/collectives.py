@@ -112,7 +112,10 @@ def gather(
     *,
     label: str | None = None,
 ) -> Work | None:
-    """On `dst` (rank 0 by default), fill `gather_list[i]` with the `tensor` of group rank i. Others pass no list."""
+    """On `dst` (rank 0 by default), fill `gather_list[i]` with the `tensor` of group rank i. Others pass no list.
+
+    Sizes may differ from rank to rank.
+    """
     return collective(ops.GATHER, group, tensor, gather_list, async_op, label, None, dst, group_dst)
 
 
@@ -126,7 +129,10 @@ def scatter(
     *,
     label: str | None = None,
 ) -> Work | None:
-    """Fill the `tensor` of group rank i with `scatter_list[i]` of `src` (rank 0 by default). Others pass no list."""
+    """Fill the `tensor` of group rank i with `scatter_list[i]` of `src` (rank 0 by default). Others pass no list.
+
+    Sizes may differ from rank to rank.
+    """
     return collective(ops.SCATTER, group, scatter_list, tensor, async_op, label, None, src, group_src)
 
 

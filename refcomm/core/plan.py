@@ -20,7 +20,7 @@ from refcomm.buffers.dtypes import DType
 from refcomm.config import Settings
 from refcomm.core import shapes
 from refcomm.core.shapes import Splits
-from refcomm.ops import Op, ReduceOp
+from refcomm.ops import ROOTED_SHARES, Op, ReduceOp
 from refcomm.records.layout import BLOCKED, BOUNDED
 from refcomm.records.model import Json
 from refcomm.tracker.entries import Signature
@@ -108,9 +108,12 @@ class Planner:
         kind = (op, dtype, space, reduce_op, root, on_mpi)
         base, route, codec = self._kinds.get(kind) or self._kinds.setdefault(kind, self._describe(*kind))
 
-        all_alike = op.pattern != "all_to_all" or (place.checks and "sends" not in fields and not on_mpi)
+        # Only the check shows that no other rank has split its all_to_all unevenly.
+        is_even = op.pattern != "all_to_all" or (place.checks and "sends" not in fields and not on_mpi)
+        has_rooted_shares = op.pattern in ROOTED_SHARES
         pieces = [*map(math.prod, inputs)] if op.reads_list and op.writes_list and not op.listed else ()
-        task = Task(op.pattern, dtype, root or 0, counts, expects, op.listed, all_alike, is_flat, pieces)
+        pairwise = has_rooted_shares or not is_even
+        task = Task(op.pattern, dtype, root or 0, counts, expects, op.listed, pairwise, is_flat, pieces)
         shared = bind_shared(route, task, reduce_op if codec else None)
         transport, fill, start = shared or self._bind(route, task, codec, op)
         if transport:
@@ -121,9 +124,12 @@ class Planner:
         fields["inputs"], fields["outputs"] = (
             (inputs, outputs) if not op.listed else shapes.stacked(op, inputs, outputs)
         )
-        agreed = (fields.get("shape", ()), fields.get("splits", ()), transport is None)
+        sizes = () if has_rooted_shares else (fields.get("shape", ()), fields.get("splits", ()))
+        signature = Signature(fields, place.rank, base, (*sizes, transport is None))
+        if has_rooted_shares:
+            signature.balance = agreement.share_balance(signature.spec, place.rank, task.root, place.size)
         may_block = not self._oversubscribed or sum(counts) * dtype.storage.itemsize >= _BULKY_BYTES
-        plan = Plan(Signature(fields, place.rank, base, agreed), start, place.checks, may_block)
+        plan = Plan(signature, start, place.checks, may_block)
         plan.gpu, plan.fill, plan._remake = route.gpu, fill, (self, key)
         return plan
 

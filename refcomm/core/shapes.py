@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from refcomm.analysis.shares import are_alike, squeezed
 from refcomm.buffers.blocks import Form, Space
 from refcomm.buffers.dtypes import DType
 from refcomm.ops import Op
@@ -70,7 +71,7 @@ def find_shares(op: Op, inputs: Shapes, outputs: Shapes, splits: Splits | None, 
     # Split sizes count rows, so they need the real shapes.
     if op.by_count and not (splits and any(splits)):
         inputs, outputs = ([(math.prod(shape),) for shape in side] for side in (inputs, outputs))
-    return _LAYOUTS[op.pattern](op, inputs, outputs, splits, place)
+    return (_in_place if op.in_place else _LAYOUTS[op.pattern])(op, inputs, outputs, splits, place)
 
 
 def stacked(op: Op, *sides: Shapes) -> list[Shapes]:
@@ -80,7 +81,7 @@ def stacked(op: Op, *sides: Shapes) -> list[Shapes]:
 
 
 def _in_place(op: Op, inputs: Shapes, outputs: Shapes, splits: Splits | None, place: Place) -> Shares:
-    return {"shape": (*map(_squeezed, inputs),)}, (sum(map(math.prod, inputs)),), ()
+    return {"shape": (*map(squeezed, inputs),)}, (sum(map(math.prod, inputs)),), ()
 
 
 def _gathering(op: Op, inputs: Shapes, outputs: Shapes, splits: Splits | None, place: Place) -> Shares:
@@ -106,12 +107,11 @@ def _shared_out(op: Op, own: Shapes, own_name: str, whole: Shapes, whole_name: s
             )
     elif whole or not op.root:
         _expect_one_each(whole, whole_name, size)
-        for rank in range(size) if op.root else (place.rank,):
-            _expect_alike(whole[rank], f"{whole_name}[{rank}]", own[0], own_name)
-        if not op.root and len(set(map(_squeezed, whole))) > 1:
+        _expect_alike(whole[place.rank], f"{whole_name}[{place.rank}]", own[0], own_name)
+        if len(set(map(squeezed, whole))) > 1:
             counts = (*map(math.prod, whole),)
             return {"splits": counts}, counts, ()
-    return {"shape": (*map(_squeezed, own),)}, [count] * size, ()
+    return {"shape": (*map(squeezed, own),)}, [count] * size, ()
 
 
 def _exchanging(op: Op, inputs: Shapes, outputs: Shapes, splits: Splits | None, place: Place) -> Shares:
@@ -130,11 +130,10 @@ def _exchanging(op: Op, inputs: Shapes, outputs: Shapes, splits: Splits | None, 
             f"{op.writes}: expected room for the {sends[rank]} elements that this rank sends itself, "
             f"got {expects[rank]}"
         )
-    return {"shape": (_squeezed(inputs[0]),)} if even else {"sends": sends, "expects": expects}, sends, expects
+    return {"shape": (squeezed(inputs[0]),)} if even else {"sends": sends, "expects": expects}, sends, expects
 
 
 _LAYOUTS: dict[str, Callable[[Op, Shapes, Shapes, Splits | None, Place], Shares]] = {
-    **dict.fromkeys(("broadcast", "all_reduce", "reduce"), _in_place),
     **dict.fromkeys(("all_gather", "gather"), _gathering),
     **dict.fromkeys(("scatter", "reduce_scatter"), _scattering),
     "all_to_all": _exchanging,
@@ -155,17 +154,11 @@ def _split_rows(shape: Shape, name: str, sizes: tuple[int, ...] | None, size: in
     return [count * row for count in sizes]
 
 
-def _squeezed(shape: Shape) -> Shape:
-    return tuple(length for length in shape if length != 1) if 1 in shape else shape
-
-
 def _expect_one_each(shapes: Shapes, name: str, size: int) -> None:
     if len(shapes) != size:
         raise ValueError(f"{name}: expected {size} arrays, one for each rank of the group, got {len(shapes)}")
 
 
 def _expect_alike(shape: Shape, name: str, model: Shape, model_name: str) -> None:
-    """A flat array may stand for any shape of its size. Two other shapes would be a silent reinterpretation."""
-    one, other = _squeezed(shape), _squeezed(model)
-    if math.prod(one) != math.prod(other) or (one != other and min(len(one), len(other)) > 1):
+    if not are_alike(shape, model):
         raise ValueError(f"{name}: expected shape {list(model)}, as {model_name} has, got {list(shape)}")

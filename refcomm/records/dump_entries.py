@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from refcomm.ops import ROOTED_SHARES
 from refcomm.ranks import MAX_WORLD_SIZE
 from refcomm.records import layout
 from refcomm.records.dump_files import NotADump
@@ -271,6 +272,8 @@ def _description(name: Any, ins: Any, outs: Any, in_dtypes: Any, out_dtypes: Any
     # Off the root, the other side of a gather or a scatter is absent, or a placeholder.
     receives = op in ("scatter", "reduce_scatter") or spelled.startswith("recv")
     own, whole, dtypes = (outputs, inputs, out_dtypes) if receives else (inputs, outputs, in_dtypes)
+    if op in ROOTED_SHARES and details and len(set(counts := [*map(math.prod, whole)])) > 1:
+        spec.splits = counts
     if op in ("scatter", "reduce_scatter") and (len(inputs) != 1 or inputs == [[0]]):
         spec.inputs = []
     # A batch of mixed calls has only one of them on record, and NCCL's barrier is an all_reduce of a scratch array.

@@ -41,9 +41,14 @@ class Arguments(NamedTuple):
     dtype: np.dtype[Any]
     reduce_op: str | None = None
     root: int = 0
-    # Where shares are uneven: the elements that go to each rank, and those that come from each.
+    # For a side that holds uneven shares: the elements that go to each rank, and those that come from each.
     send_counts: Counts | None = None
     recv_counts: Counts | None = None
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether it is the library's call that ends in "v", as a gather and a scatter always are."""
+        return self.send_counts is not None or self.recv_counts is not None
 
 
 class Channel(Protocol):

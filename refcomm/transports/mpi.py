@@ -42,15 +42,17 @@ class MpiTransport:
 
     def bind(self, arguments: Arguments) -> Start:
         pattern, dtype, reduce_op, root, send_counts, recv_counts = arguments
-        if recv_counts is not None:
-            return _as_bytes(self._bind_uneven(dtype.itemsize, send_counts, recv_counts), dtype)
         name, arrange = _CALLS[pattern]
+        name += "v" * arguments.is_uneven
         call, begin = getattr(self.comm, name), getattr(self.comm, f"I{name.lower()}")
         # mpi4py is faster when it is told the type than when it reads the array's. Data that only moves goes as bytes.
         kind, op = (MPI.Datatype.fromcode(dtype.char), _OPS[reduce_op]) if reduce_op else (_BYTE, None)
+        sent, due = (_layout(counts, dtype.itemsize, kind) for counts in (send_counts, recv_counts))
+        if name == "Allgatherv":
+            begin = self._begin_all_gatherv
 
         def start(send: Array | None, recv: Array | None, blocking: bool) -> Iterable[Request]:
-            given = arrange(None if send is None else (send, kind), None if recv is None else (recv, kind), op, root)
+            given = arrange(None if send is None else (send, *sent), None if recv is None else (recv, *due), op, root)
             if blocking:
                 call(*given)
                 return ()
@@ -58,23 +60,10 @@ class MpiTransport:
 
         return _as_bytes(start, dtype)
 
-    def _bind_uneven(self, itemsize: int, send_counts: Counts | None, recv_counts: Counts) -> Start:
-        """An all_to_all, or without `send_counts` an all_gather."""
-        comm, due = self.comm, _shares(recv_counts, itemsize)
-        given = None if send_counts is None else _shares(send_counts, itemsize)
-
-        def start(send: Array, recv: Array, blocking: bool) -> Iterable[Request]:
-            if not blocking:
-                # mpi4py frees Iallgatherv's counts while MPI may still read them. It keeps Ialltoallv's.
-                shares = given or ([send.nbytes] * len(recv_counts), [0] * len(recv_counts))
-                return (comm.Ialltoallv((send, shares, _BYTE), (recv, due, _BYTE)),)
-            if given:
-                comm.Alltoallv((send, given, _BYTE), (recv, due, _BYTE))
-            else:
-                comm.Allgatherv((send, _BYTE), (recv, due, _BYTE))
-            return ()
-
-        return start
+    def _begin_all_gatherv(self, send: Any, recv: Any) -> Request:
+        """mpi4py frees Iallgatherv's counts while MPI may still read them. It keeps those of the other calls."""
+        (data, kind), size = send, self.comm.Get_size()
+        return self.comm.Ialltoallv((data, ([data.nbytes] * size, [0] * size), kind), recv)
 
     def bind_exchange(self, dtype: np.dtype[Any], targets: Sequence[int], sources: Sequence[int], tag: int) -> Start:
         """Messages to and from these ranks, all at once. Each side is a list, with an array for each rank."""
@@ -105,9 +94,12 @@ class MpiTransport:
         self.comm.Free()
 
 
-def _shares(counts: Counts, itemsize: int) -> tuple[list[int], list[int]]:
+def _layout(counts: Counts | None, itemsize: int, kind: MPI.Datatype) -> tuple[Any, ...]:
+    """What mpi4py is told of a buffer: the size and offset of each share if they are uneven, and the type."""
+    if counts is None:
+        return (kind,)
     sizes = [count * itemsize for count in counts]
-    return sizes, [0, *itertools.accumulate(sizes[:-1])]
+    return (sizes, [0, *itertools.accumulate(sizes[:-1])]), kind
 
 
 def _as_bytes(start: Start, dtype: np.dtype[Any]) -> Start:

@@ -9,6 +9,7 @@ REDUCING = ["all_reduce", "all_reduce_coalesced", "reduce", "reduce_scatter", "r
 REDUCING += ["reduce_scatter_uneven"]
 MOVING = ["broadcast", "all_gather", "all_gather_uneven", "all_gather_single", "all_gather_coalesced", "gather"]
 MOVING += ["scatter", "all_to_all", "all_to_all_single", "all_to_all_splits", "all_to_all_even"]
+MOVING += ["gather_uneven", "scatter_uneven"]
 
 
 class Call:
@@ -105,14 +106,21 @@ class Call:
         inputs = [self._input(self._of(self.rank, *part)) for part in shapes]
         return self.api.all_gather_coalesced(outputs, inputs, **self.options)
 
-    def _gather(self):
-        outputs = [self._output(self._of(rank)) for rank in self.ranks] if self.rank == self.root else None
-        return self.api.gather(self._input(self._of(self.rank)), outputs, group_dst=self.root, **self.options)
+    def _gather(self, shape_of=lambda rank: None):
+        shares = [self._of(rank, 0, shape_of(rank)) for rank in self.ranks]
+        outputs = [*map(self._output, shares)] if self.rank == self.root else None
+        return self.api.gather(self._input(shares[self.rank]), outputs, group_dst=self.root, **self.options)
 
-    def _scatter(self):
-        inputs = [self._input(self._of(self.root, rank)) for rank in self.ranks] if self.rank == self.root else None
-        output = self._output(self._of(self.root, self.rank))
-        return self.api.scatter(output, inputs, group_src=self.root, **self.options)
+    def _gather_uneven(self):
+        return self._gather(self._rows)
+
+    def _scatter(self, shape_of=lambda rank: None):
+        shares = [self._of(self.root, rank, shape_of(rank)) for rank in self.ranks]
+        inputs = [*map(self._input, shares)] if self.rank == self.root else None
+        return self.api.scatter(self._output(shares[self.rank]), inputs, group_src=self.root, **self.options)
+
+    def _scatter_uneven(self):
+        return self._scatter(self._rows)
 
     def _pairs(self, shape_of):
         sent = [self._of(self.rank, peer, shape_of(self.rank, peer)) for peer in self.ranks]

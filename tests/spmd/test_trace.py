@@ -59,7 +59,7 @@ def test_each_collective(name, async_op):
     def prepared(seed):
         """The call's arguments with this seed's values, and a function that makes the call."""
         api, made = types.SimpleNamespace(**vars(dist)), []
-        for function in ("all_gather", "reduce_scatter", "all_to_all", "all_to_all_single", name):
+        for function in ("all_gather", "gather", "scatter", "reduce_scatter", "all_to_all", "all_to_all_single", name):
             setattr(api, function, lambda *args, function=function, **kwargs: made.append((function, args, kwargs)))
         call = calls.Call(name, "int64", seed=1, api=api, hold=lambda content: oracle.Held(content, library="numpy"))
         call._of = lambda rank, part=0, shape=None: calls.Call._of(call, rank, part, shape) + seed

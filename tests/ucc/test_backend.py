@@ -45,7 +45,7 @@ def test_uccs_own_trace_shows_every_collective_and_stays_off_stdout(tmp_path):
     traced = {name.lower() for name in re.findall(r"coll_init: (\w+)", job.output)}
     assert traced >= {
         *("allgather", "allgatherv", "allreduce", "alltoall", "alltoallv", "barrier", "bcast"),
-        *("gather", "reduce", "reduce_scatter", "scatterv"),
+        *("gatherv", "reduce", "reduce_scatter", "scatterv"),
     }, job.output
     assert (tmp_path / "stdout").read_text() == ""
 

@@ -34,7 +34,7 @@ THREAD_MULTIPLE = 2
 MEMORY_TYPES = {"cpu": 0, "cuda": 1}
 COLLECTIVES = {
     "ALLGATHER": 1 << 0, "ALLGATHERV": 1 << 1, "ALLREDUCE": 1 << 2, "ALLTOALL": 1 << 3, "ALLTOALLV": 1 << 4,
-    "BARRIER": 1 << 5, "BCAST": 1 << 6, "GATHER": 1 << 9, "REDUCE": 1 << 11, "REDUCE_SCATTER": 1 << 12,
+    "BARRIER": 1 << 5, "BCAST": 1 << 6, "GATHERV": 1 << 10, "REDUCE": 1 << 11, "REDUCE_SCATTER": 1 << 12,
     "SCATTERV": 1 << 15,
 }  # fmt: skip
 _TYPE_NUMBERS = {

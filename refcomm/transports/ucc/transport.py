@@ -17,9 +17,8 @@ from refcomm.transports.ucc.context import UccTeam
 
 _NAMES = {
     **{"barrier": "BARRIER", "broadcast": "BCAST", "all_reduce": "ALLREDUCE", "reduce": "REDUCE"},
-    **{"reduce_scatter": "REDUCE_SCATTER", "all_gather": "ALLGATHER", "gather": "GATHER", "all_to_all": "ALLTOALL"},
-    # UCC has scatterv, and no plain scatter.
-    "scatter": "SCATTERV",
+    **{"reduce_scatter": "REDUCE_SCATTER", "all_gather": "ALLGATHER", "all_to_all": "ALLTOALL"},
+    **{"gather": "GATHER", "scatter": "SCATTER"},
 }
 _WIDE_COUNTS = binding.COLL_ARGS_FLAG_COUNT_64BIT | binding.COLL_ARGS_FLAG_DISPLACEMENTS_64BIT
 _PERSISTENT_BYTES = 4096
@@ -86,7 +85,7 @@ class UccTransport:
         datatype, unit = (
             (binding.DATATYPES[dtype.name], 1) if reduce_op else (binding.DATATYPES["uint8"], dtype.itemsize)
         )
-        name = _NAMES[pattern] + "V" * (recv_counts is not None)
+        name = _NAMES[pattern] + "V" * arguments.is_uneven
         # UCC copies the struct, and the group makes one call at a time.
         struct = binding.CollArgs(binding.COLL_ARGS_FIELD_FLAGS, binding.COLLECTIVES[name], root=root)
         struct.op = binding.OPS[reduce_op or "SUM"]
@@ -105,14 +104,14 @@ class UccTransport:
             binding.INFO_V.pack_into(struct, offset, address, at, at + 8 * len(sizes), datatype, memory_type)
             return numbers
 
-        def make(send: Array | None, recv: Any, flags: int = 0) -> _Request:
+        def make(send: Array | None, recv: Array | None, flags: int = 0) -> _Request:
             if pattern == "broadcast":
                 send, recv = recv if send is None else send, None
-            counts = [0 if send is None else recv.size] * self.team.size if pattern == "scatter" else send_counts
             in_place = binding.COLL_ARGS_FLAG_IN_PLACE if send is recv and send is not None else 0
             struct.flags = flags | in_place | (_WIDE_COUNTS if name.endswith("V") else 0)
             source, target = binding.CollArgs.src.offset, binding.CollArgs.dst.offset
-            return _Request(self.team, struct, (describe(source, send, counts), describe(target, recv, recv_counts)))
+            kept = describe(source, send, send_counts), describe(target, recv, recv_counts)
+            return _Request(self.team, struct, kept)
 
         def start(send: Array | None, recv: Array | None, blocking: bool) -> Steps:
             request = make(send, recv)
