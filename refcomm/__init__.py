@@ -22,6 +22,7 @@ from refcomm.api.collectives import (
     reduce_scatter,
     reduce_scatter_single,
     reduce_scatter_tensor,
+    scan,
     scatter,
 )
 from refcomm.api.gpus import select_gpu
@@ -37,12 +38,14 @@ from refcomm.api.groups import (
     get_rank,
     get_world_size,
     group,
+    group_from_comm,
     init_process_group,
     is_initialized,
     new_group,
     new_subgroups,
     new_subgroups_by_enumeration,
 )
+from refcomm.api.numbers import all_reduce_value, exact_sum
 from refcomm.api.objects import (
     all_gather_object,
     broadcast_object_list,
@@ -51,9 +54,10 @@ from refcomm.api.objects import (
     scatter_object_list,
     send_object_list,
 )
-from refcomm.api.point_to_point import P2POp, batch_isend_irecv, irecv, isend, recv, send
+from refcomm.api.point_to_point import P2POp, batch_isend_irecv, irecv, isend, recv, send, sendrecv
 from refcomm.api.replicas import assert_replicated
 from refcomm.commtensor.tensor import CommTensor
+from refcomm.core.point_to_point import NO_PEER
 from refcomm.core.work import Work
 from refcomm.errors import (
     BufferMisuseError,
@@ -72,6 +76,7 @@ from refcomm.tracing.trace import trace
 from refcomm.tracker.log import register_logger
 
 __all__ = [
+    "NO_PEER",
     "BufferMisuseError",
     "CollectiveMismatchError",
     "CommTensor",
@@ -95,6 +100,7 @@ __all__ = [
     "all_gather_single",
     "all_reduce",
     "all_reduce_coalesced",
+    "all_reduce_value",
     "all_to_all",
     "all_to_all_single",
     "assert_replicated",
@@ -104,6 +110,7 @@ __all__ = [
     "broadcast_object_list",
     "destroy_process_group",
     "dump_trace",
+    "exact_sum",
     "gather",
     "gather_object",
     "get_backend",
@@ -114,6 +121,7 @@ __all__ = [
     "get_rank",
     "get_world_size",
     "group",
+    "group_from_comm",
     "init_process_group",
     "irecv",
     "is_initialized",
@@ -129,10 +137,12 @@ __all__ = [
     "reduce_scatter_single",
     "reduce_scatter_tensor",
     "register_logger",
+    "scan",
     "scatter",
     "scatter_object_list",
     "select_gpu",
     "send",
     "send_object_list",
+    "sendrecv",
     "trace",
 ]

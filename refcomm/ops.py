@@ -58,6 +58,11 @@ class Op:
         return self.name.replace("all_", "all", 1).replace("to_all", "toall") + "_"
 
 
+def contributors(pattern: str, rank: int, size: int) -> int:
+    """How many ranks, from the first on, have their values in this rank's result of a reduction."""
+    return rank + 1 if pattern == "scan" else rank if pattern == "exscan" else size
+
+
 def names_a_list(argument: str) -> bool:
     """Whether an operation's `reads` or `writes` is a list of arrays."""
     return argument.endswith(("list", "lists", "tensors"))
@@ -66,7 +71,11 @@ def names_a_list(argument: str) -> bool:
 BROADCAST = Op("broadcast", "broadcast", "tensor", "tensor", "src")
 ALL_REDUCE = Op("all_reduce", "all_reduce", "tensor", "tensor", reduces=True)
 ALL_REDUCE_COALESCED = Op("all_reduce_coalesced", "all_reduce", "tensors", "tensors", reduces=True)
+ALL_REDUCE_VALUE = Op("all_reduce_value", "all_reduce", "value", "value", reduces=True)
+EXACT_SUM = Op("exact_sum", "all_reduce", reads="array", reduces=True)
 REDUCE = Op("reduce", "reduce", "tensor", "tensor", "dst", reduces=True)
+SCAN = Op("scan", "scan", "tensor", "tensor", reduces=True)
+EXSCAN = Op("exscan", "exscan", "tensor", "tensor", reduces=True)
 ALL_GATHER = Op("all_gather", "all_gather", "tensor", "tensor_list", listed=True)
 ALL_GATHER_SINGLE = Op("all_gather_single", "all_gather", "input_tensor", "output_tensor")
 ALL_GATHER_COALESCED = Op("all_gather_coalesced", "all_gather", "input_tensor_list", "output_tensor_lists")
@@ -79,6 +88,7 @@ ALL_TO_ALL_SINGLE = Op("all_to_all_single", "all_to_all", "input", "output")
 BARRIER = Op("barrier", "barrier")
 MONITORED_BARRIER = Op("monitored_barrier", "barrier", always_checked=True)
 NEW_GROUP = Op("new_group", "barrier", always_checked=True)
+GROUP_FROM_COMM = Op("group_from_comm", "barrier", always_checked=True)
 ASSERT_REPLICATED = Op("assert_replicated", "all_gather", always_checked=True)
 
 BROADCAST_OBJECT_LIST = Op("broadcast_object_list", "broadcast")
@@ -88,6 +98,10 @@ SCATTER_OBJECT_LIST = Op("scatter_object_list", "scatter")
 
 SEND = Op("send", "send", reads="tensor", root="dst")
 RECV = Op("recv", "recv", writes="tensor", root="src")
+SENDRECV = Op("sendrecv", "sendrecv", "send_tensor", "recv_tensor")
+# It is recorded as two messages.
+SENDRECV_SEND = Op("sendrecv", "send", reads="send_tensor", root="dst")
+SENDRECV_RECV = Op("sendrecv", "recv", writes="recv_tensor", root="src")
 SEND_OBJECT_LIST = Op("send_object_list", "send", root="dst")
 RECV_OBJECT_LIST = Op("recv_object_list", "recv", root="src")
 

@@ -77,8 +77,8 @@ def shares_by_pattern(task: Task, rank: int) -> tuple[list[Share], list[Share]]:
 
 def _exchange_unevenly(route: Route, task: Task) -> Start:
     """Only the two ranks of a pair know its size, so each pair chooses: together if small, by itself if not."""
-    storage, limit = task.dtype.storage, min(_PACK_LIMIT, _COUNT_LIMIT // len(task.counts))
-    limit //= storage.itemsize
+    storage = task.dtype.storage
+    limit = min(_PACK_LIMIT, _COUNT_LIMIT // len(task.counts)) // storage.itemsize
     if not route.is_mpi or max(*task.counts, *task.expects, 0) <= limit:
         return packed(_bind_uneven(route, task))
     counts, expects = ([count if count <= limit else 0 for count in side] for side in (task.counts, task.expects))

@@ -1,4 +1,4 @@
-"""all_reduce, reduce and reduce_scatter."""
+"""all_reduce, reduce, scan and reduce_scatter."""
 
 from __future__ import annotations
 

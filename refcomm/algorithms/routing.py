@@ -13,7 +13,7 @@ from refcomm.buffers.cuda import Gpu
 from refcomm.buffers.dtypes import DType
 from refcomm.config import Settings
 from refcomm.errors import DistBackendError
-from refcomm.ops import ReduceOp
+from refcomm.ops import ReduceOp, contributors
 from refcomm.transports.base import Arguments, Start, Transport
 from refcomm.transports.staging import staged
 
@@ -32,9 +32,11 @@ class Route:
     ) -> None:
         """`on_mpi` is for a call whose ranks have turned out to choose differently."""
         self.team, self.space = team, space
+        self.contributors = contributors(pattern, team.rank, team.size)
         self.gpu = space if isinstance(space, Gpu) else None
         wire, op = (codec.wire, codec.op) if codec else (None, None)
         self.transport: Transport = team.transports["cuda" if self.gpu else "cpu"]
+        is_meant_for_mpi = self.transport is team.mpi and not on_mpi
         if on_mpi or not self.transport.supports(pattern, wire, op):
             self.transport = team.mpi
         self.is_mpi = self.transport is team.mpi
@@ -49,7 +51,7 @@ class Route:
         if self.gpu is None:
             return
         how = settings.gpu_transfer
-        self._mpi_takes = _mpi_takes("auto" if how == "direct" and (on_mpi or not self.is_mpi) else how)
+        self._mpi_takes = _mpi_takes("auto" if how == "direct" and not is_meant_for_mpi else how)
         if self.is_mpi:
             return
         if how == "direct" and team.ucc_on_gpu is None:
@@ -75,7 +77,7 @@ class Route:
 
     def combiner(self, dtype: DType, op: ReduceOp) -> Combine:
         """A route serves one dtype and one reduction."""
-        self._combine = self._combine or combiner(dtype, op, self.team.size)
+        self._combine = self._combine or combiner(dtype, op, self.contributors)
         return self._combine
 
     def messages(self, start: Start) -> Start:

@@ -28,6 +28,8 @@ _EAGER_ALL_REDUCE_BYTES = 32 << 10
 _ROOTED_BYTES = 8 << 10
 # Below this, one call of MPI among all ranks was as fast over TCP.
 _TWO_LEVELS_FROM = 256 << 10
+# The reductions in which each rank can combine one share for all.
+_BY_SHARES = ("all_reduce", "reduce", "reduce_scatter")
 
 
 class Shared(NamedTuple):
@@ -55,8 +57,8 @@ def bind_shared(route: Route, task: Task, op: ReduceOp | None) -> Shared | None:
         return _move_eagerly(rounds, task) if longest <= limit else None
     combine = route.combiner(task.dtype, op)
     if longest <= (min(limit, halves.TORCH_FROM - 1) if halves.is_half(task.dtype) else limit):
-        return _reduce_eagerly(rounds, task, combine)
-    if not rounds.is_ample:
+        return _reduce_eagerly(rounds, task, combine, route.contributors)
+    if not rounds.is_ample or task.pattern not in _BY_SHARES:
         return None
     if task.pattern == "reduce_scatter":
         return Shared(SHARED, None, apart(collectives.scattering(rounds, storage, task.counts, combine), HOST))
@@ -65,15 +67,15 @@ def bind_shared(route: Route, task: Task, op: ReduceOp | None) -> Shared | None:
     return Shared(SHARED, None, in_segments(start, route, task, (length, length)))
 
 
-def _reduce_eagerly(rounds: Rounds, task: Task, combine: Combine) -> Shared:
+def _reduce_eagerly(rounds: Rounds, task: Task, combine: Combine, contributors: int) -> Shared:
     storage, root = task.dtype.storage, task.root if task.pattern == "reduce" else None
     if task.pattern == "reduce_scatter":
         fill, count = _fill_each(rounds, task), task.counts[rounds.rank]
     else:
         fill = collectives.fill_alike(rounds, storage, count := task.counts[0], root)
-    if not count or root not in (None, rounds.rank):
+    if not count or not contributors or root not in (None, rounds.rank):
         return Shared(SHARED, fill, collectives.take_nothing(rounds))
-    start = collectives.take_combined(rounds, storage, count, combine)
+    start = collectives.take_combined(rounds, storage, count, combine, contributors)
     if task.is_flat:
         return Shared(SHARED, fill, start)
     unpacked = packed(start)

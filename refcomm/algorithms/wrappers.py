@@ -9,6 +9,8 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from refcomm.buffers.blocks import Blocks, Elements, Space, arrays_of, copy_to, may_overlap, to_read, to_write
 from refcomm.buffers.codecs import Codec
 from refcomm.buffers.dtypes import Array
@@ -32,6 +34,19 @@ def converted(start: Start, codec: Codec, space: Space) -> Start:
             codec.finish(result, recv)
 
     return run if codec.to_wire or codec.divisor != 1 else start
+
+
+def filled(start: Start, value: np.generic) -> Start:
+    """For a rank whose result has no contributor, and which a library leaves undefined."""
+
+    def run(send: Elements, recv: Elements, blocking: bool) -> Steps:
+        yield from start(send, recv, blocking)
+        target = to_write(recv)
+        target[...] = value
+        if target is not recv:
+            recv[...] = target
+
+    return run
 
 
 def packed(start: Start) -> Start:

@@ -70,6 +70,22 @@ def reduce(
     return collective(ops.REDUCE, group, tensor, tensor, async_op, label, op, dst, group_dst)
 
 
+def scan(
+    tensor: Any,
+    op: ReduceOp = ReduceOp.SUM,
+    group: GroupLike = None,
+    async_op: bool = False,
+    *,
+    exclusive: bool = False,
+    label: str | None = None,
+) -> Work | None:
+    """Combine each rank's `tensor` with those of the ranks before it, in place: [1], [2], [3] become [1], [3], [6].
+
+    An `exclusive` scan leaves out the rank's own, and gives [0], [1], [3]: the first rank gets the identity of `op`.
+    """
+    return collective(ops.EXSCAN if exclusive else ops.SCAN, group, tensor, tensor, async_op, label, op)
+
+
 def all_gather(
     tensor_list: Sequence[Any],
     tensor: Any,

@@ -7,9 +7,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from refcomm import ops
 from refcomm.api.gpus import warn_if_gpu_was_guessed
 from refcomm.config import Timeout, backends_by_device, read_settings, seconds
+from refcomm.core import hints
 from refcomm.core.group import Group
+from refcomm.core.point_to_point import NO_PEER
 from refcomm.records.flight_recorder import to_dump
 from refcomm.runtime.world import NON_GROUP_MEMBER, GroupLike, ProcessGroup, current, member, resolve_rank, whole_number
 
@@ -101,14 +104,15 @@ def get_backend(group: GroupLike = None) -> str:
 
 
 def get_group_rank(group: GroupLike, global_rank: int) -> int:
-    """The rank in `group` of a global rank."""
-    return resolve_rank(_own(group), "global_rank", whole_number(global_rank, "global_rank"), None)
+    """The rank in `group` of a global rank. `NO_PEER` stays what it is."""
+    target, rank = _own(group), whole_number(global_rank, "global_rank")
+    return NO_PEER if rank in target.no_peers else resolve_rank(target, "global_rank", rank, None)
 
 
 def get_global_rank(group: GroupLike, group_rank: int) -> int:
-    """The global rank of a rank in `group`."""
-    target = _own(group)
-    return target.ranks[resolve_rank(target, "rank", None, whole_number(group_rank, "group_rank"))]
+    """The global rank of a rank in `group`. `NO_PEER` stays what it is."""
+    target, rank = _own(group), whole_number(group_rank, "group_rank")
+    return NO_PEER if rank in target.no_peers else target.ranks[resolve_rank(target, "rank", None, rank)]
 
 
 def get_process_group_ranks(group: GroupLike) -> list[int]:
@@ -146,6 +150,23 @@ def new_group(
         use_local_synchronization,
     )
     return NON_GROUP_MEMBER if made is None else ProcessGroup(made)
+
+
+def group_from_comm(comm: Any) -> ProcessGroup | int:
+    """Make a group with the ranks and the order of an mpi4py communicator. Only its members make this call.
+
+    `MPI.COMM_NULL` gives `GroupMember.NON_GROUP_MEMBER`. On this group, `MPI.PROC_NULL` as a peer means `NO_PEER`.
+    The group does not depend on `comm`, which may be freed.
+    """
+    runtime = current.require()
+    runtime.ensure_usable_here()
+    if not (ranks := runtime.global_ranks(comm)):
+        return NON_GROUP_MEMBER
+    desc = comm.Get_name() or "undefined"
+    made = runtime.new_group(ranks, runtime.settings.timeout, runtime.world.backend, desc, True, ops.GROUP_FROM_COMM)
+    assert made is not None
+    made.accept_proc_null()
+    return ProcessGroup(made)
 
 
 def new_subgroups(
@@ -214,7 +235,7 @@ def _own(group: GroupLike) -> Group:
 
 def _rank_list(ranks: Any, name: str) -> list[int]:
     if not isinstance(ranks, Iterable):
-        raise TypeError(f"{name}: expected a list of ranks, got {ranks!r}")
+        raise TypeError(f"{name}: expected a list of ranks, got {hints.described(ranks)}")
     members, size = [whole_number(rank, name) for rank in ranks], current.require().world.size
     if not members:
         raise ValueError(f"{name}: expected at least one rank, got none")

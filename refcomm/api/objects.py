@@ -14,6 +14,7 @@ from refcomm.api.dispatch import refuse_in_trace
 from refcomm.api.point_to_point import find_peer
 from refcomm.core.call import Call
 from refcomm.core.group import Group
+from refcomm.core.point_to_point import NO_PEER
 from refcomm.ops import Op
 from refcomm.runtime.world import GroupLike, member, resolve_rank
 
@@ -109,8 +110,10 @@ def send_object_list(
     """Send a list of objects to `dst`, as one message with tag 0."""
     if (target := member(group)) is None:
         return
+    if (peer := find_peer(ops.SEND_OBJECT_LIST, target, dst, group_dst)) == NO_PEER:
+        return
     data = np.frombuffer(_pickled(_expect_list(object_list, "object_list"), "object_list"), np.uint8)
-    _message(target, ops.SEND_OBJECT_LIST, data, dst, group_dst)
+    _message(target, ops.SEND_OBJECT_LIST, data, peer)
 
 
 def recv_object_list(
@@ -124,16 +127,18 @@ def recv_object_list(
     """Replace the contents of `object_list` with what `src`, or any rank, sent. Returns the sender's global rank."""
     if (target := member(group)) is None:
         return -1
+    if (peer := find_peer(ops.RECV_OBJECT_LIST, target, src, group_src)) == NO_PEER:
+        return NO_PEER
     _expect_list(object_list, "object_list")
     received: list[Any] = []
-    source = _message(target, ops.RECV_OBJECT_LIST, received, src, group_src).source
+    source = _message(target, ops.RECV_OBJECT_LIST, received, peer).source
     object_list[:] = pickle.loads(received[0])
     return source
 
 
-def _message(group: Group, op: Op, data: Any, peer: Any, group_peer: Any) -> Call:
+def _message(group: Group, op: Op, data: Any, peer: int | None) -> Call:
     refuse_in_trace(op)
-    return group.point_to_point.run(op, None, data, None, find_peer(op, group, peer, group_peer), 0, False)
+    return group.point_to_point.run(op, None, data, None, peer, 0, False)
 
 
 def _move(group: Group, op: Op, sent: list[bytes], root: int | None, label: Any) -> list[memoryview]:

@@ -1,4 +1,7 @@
-"""Messages between two ranks. Those with the same sender, receiver and tag arrive in the order sent."""
+"""Messages between two ranks. Those with the same sender, receiver and tag arrive in the order sent.
+
+With `NO_PEER` as its peer, a call does nothing and does not look at its array. Its Work has ended already.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +14,10 @@ from refcomm.api.dispatch import Part, hand_out, is_tracing, record, tracers
 from refcomm.buffers.views import Wrapper, view
 from refcomm.core.collector import pause_collector, resume_collector
 from refcomm.core.group import Group
-from refcomm.core.point_to_point import INSIDE_BYTES
+from refcomm.core.point_to_point import INSIDE_BYTES, NO_PEER
 from refcomm.core.work import Work
 from refcomm.ops import Op
-from refcomm.runtime.world import GroupLike, current, member, resolve_rank, whole_number
+from refcomm.runtime.world import GroupLike, current, member, resolve_peer, whole_number
 
 
 def send(
@@ -51,6 +54,16 @@ def irecv(
     return work
 
 
+def sendrecv(
+    send_tensor: Any, dst: int, recv_tensor: Any, src: int | None, group: GroupLike = None, tag: int = 0
+) -> int:
+    """Send to `dst` and receive from `src` at once, so that a ring cannot deadlock. Returns the sender's global rank.
+
+    The arrays may overlap, or be the same. Both peers may be this rank itself, and either may be `NO_PEER`.
+    """
+    return _exchange(group, send_tensor, dst, recv_tensor, src, tag)
+
+
 class P2POp:
     """One `isend` or `irecv` of a `batch_isend_irecv`. `peer` is a global rank, `group_peer` one in the group."""
 
@@ -67,19 +80,19 @@ class P2POp:
             raise ValueError(f"op: expected refcomm.isend or refcomm.irecv, got {op!r}")
         self.op, self.tensor, self.group, self.tag = op, tensor, group, tag
         self.peer, self.group_peer = peer, group_peer
-        # Viewing a CommTensor would wait for it.
-        if not isinstance(tensor, Wrapper):
-            view(tensor, "tensor", op is irecv)
         if (target := member(group)) is not None:
             _tag(target, tag)
             # A ring of one sends to itself, which is safe in a batch that also holds the receive.
             if op is isend or peer is not None or group_peer is not None:
-                self.group_peer = resolve_rank(target, "peer", peer, group_peer)
-                self.peer = target.ranks[self.group_peer]
+                self.group_peer = index = resolve_peer(target, "peer", peer, group_peer)
+                self.peer = index if index == NO_PEER else target.ranks[index]
+        # Viewing a CommTensor would wait for it.
+        if self.peer != NO_PEER and not isinstance(tensor, Wrapper):
+            view(tensor, "tensor", op is irecv)
 
 
 def batch_isend_irecv(p2p_op_list: Sequence[P2POp]) -> list[Work]:
-    """Start several sends and receives on one group, in order. Returns a Work for each."""
+    """Start several sends and receives on one group, in order. Returns a Work for each, so for none an empty list."""
     works: list[Work] = _batch(p2p_op_list)
     return works
 
@@ -95,15 +108,17 @@ def message(
         index = group_peer if to_self else find_peer(op, target, peer, group_peer)
     if type(tag) is not int or not 0 <= tag <= target.point_to_point.max_tag:
         tag = _tag(target, tag)
+    if index == NO_PEER:
+        return _skipped(target, op, tensor) if async_op else NO_PEER
     if tracers and is_tracing():
         return _traced(op, group, tensor, peer, group_peer, tag, async_op)
     # A finalizer may wait for a long send whose peer waits likewise, so its receive is under way before one can run.
-    receives = op is ops.RECV
+    receives = op.pattern == "recv"
     pauses = receives and not isinstance(tensor, Wrapper) and getattr(tensor, "nbytes", math.inf) > INSIDE_BYTES
     try:
         if pauses:
             pause_collector()
-        form, data, owner = view(tensor, "tensor", receives)
+        form, data, owner = view(tensor, op.reads or op.writes, receives)
         call = target.point_to_point.run(op, form, data, owner, index, tag, async_op)
     finally:
         if pauses:
@@ -119,13 +134,44 @@ def _traced(op: Op, group: GroupLike, tensor: Any, peer: Any, group_peer: Any, t
     return record(op.node, [(op, shown)], make)
 
 
+def _skipped(group: Group, op: Op, tensor: Any) -> Work:
+    return hand_out(group.point_to_point.skip(op), [tensor] if op.writes else ())
+
+
+def _exchange(group: GroupLike, send_tensor: Any, dst: Any, recv_tensor: Any, src: Any, tag: Any) -> int:
+    if (target := member(group)) is None:
+        return -1
+    receiver, tag = resolve_peer(target, "dst", whole_number(dst, "dst"), None), _tag(target, tag)
+    sender = find_peer(ops.RECV, target, None, None) if src is None else resolve_peer(target, "src", src, None)
+    if (receiver == target.rank) != (sender == target.rank):
+        raise ValueError(
+            f"dst and src: expected both or neither to be this rank ({target.ranks[target.rank]}), got only "
+            f"{'dst' if receiver == target.rank else 'src'}"
+        )
+    source: int
+    if tracers and is_tracing():
+        shown = {"send_tensor": None if receiver == NO_PEER else send_tensor, "dst": dst}
+        shown |= {"recv_tensor": None if sender == NO_PEER else recv_tensor, "src": src, "group": group, "tag": tag}
+        source = record(ops.SENDRECV.node, [(ops.SENDRECV, shown)], lambda given: _exchange(**given))
+    elif sender == NO_PEER:
+        message(ops.SENDRECV_SEND, group, send_tensor, dst, None, tag, False)
+        source = NO_PEER
+    elif receiver == NO_PEER:
+        source = message(ops.SENDRECV_RECV, group, recv_tensor, src, None, tag, False)
+    else:
+        sent, due = view(send_tensor, "send_tensor", False), view(recv_tensor, "recv_tensor", True)
+        source = target.point_to_point.exchange(sent, receiver, due, sender, tag).source
+    return source
+
+
 def _batch(members: Any) -> Any:
-    if not isinstance(members, (list, tuple)) or not members:
-        raise ValueError(f"p2p_op_list: expected a list of at least one P2POp, got {members!r}")
+    if not isinstance(members, (list, tuple)):
+        raise ValueError(f"p2p_op_list: expected a list of P2POp, got {members!r}")
+    target: Group | None = None
     to_self: list[P2POp] = []
     for item in members:
         if not isinstance(item, P2POp):
-            raise ValueError(f"p2p_op_list: expected a list of at least one P2POp, got {members!r}")
+            raise ValueError(f"p2p_op_list: expected a list of P2POp, got {members!r}")
         if item is members[0]:
             target = member(item.group)
         elif item.group is not members[0].group and member(item.group) is not target:
@@ -143,16 +189,19 @@ def _batch(members: Any) -> Any:
         return record("batch_isend_irecv_", parts, lambda *given: batch_isend_irecv([P2POp(**own) for own in given]))
 
     # Nothing is sent unless all of them are in order.
-    ready = []
+    ready, number, works = [], 0, []
     for item in members:
-        made = view(item.tensor, "tensor", item.op is irecv)
+        made = None if item.group_peer == NO_PEER else view(item.tensor, "tensor", item.op is irecv)
         ready.append((item, made, _tag(target, item.tag)))
-    number, works = target.context.tracker.number_batch(target.counters), []
     # A receive whose message has come copies it at once, while the earlier members are pending.
     (waiters := target.context.progress.waiters).append(None)
     try:
-        for item, (form, data, owner), tag in ready:
+        for item, made, tag in ready:
             op = ops.SEND if item.op is isend else ops.RECV
+            if made is None:
+                works.append(_skipped(target, op, item.tensor))
+                continue
+            (form, data, owner), number = made, number or target.context.tracker.number_batch(target.counters)
             call = target.point_to_point.run(op, form, data, owner, item.group_peer, tag, True, number)
             works.append(hand_out(call, [item.tensor] if op.writes else (), owner))
     finally:
@@ -162,16 +211,17 @@ def _batch(members: Any) -> Any:
 
 def _as_part(item: P2POp) -> Part:
     fields = {name: getattr(item, name) for name in ("op", "tensor", "group", "tag", "group_peer")}
+    fields |= {"tensor": None} if item.group_peer == NO_PEER else {}
     return ops.SEND if item.op is isend else ops.RECV, fields
 
 
 def find_peer(op: Op, group: Group, global_rank: Any, group_rank: Any) -> int | None:
-    """A group rank other than this one, or None for a receive from any."""
+    """A group rank other than this one, `NO_PEER`, or None for a receive from any."""
     if global_rank is None and group_rank is None and op.pattern == "recv":
         if group.size == 1:
             raise ValueError(f"{op.root}: expected a group with another rank to receive from, got a group of one")
         return None
-    peer = resolve_rank(group, op.root, global_rank, group_rank)
+    peer = resolve_peer(group, op.root, global_rank, group_rank)
     if peer == group.rank:
         raise ValueError(f"{op.root}: expected another rank, got this one ({group.ranks[peer]})")
     return peer

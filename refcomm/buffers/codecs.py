@@ -71,7 +71,7 @@ def _by_blocks(convert: Convert, source: Array, target: Array) -> None:
 
 
 @lru_cache(maxsize=1024)
-def codec_for(dtype: DType, op: ReduceOp, group_size: int) -> Codec:
+def codec_for(dtype: DType, op: ReduceOp, contributors: int) -> Codec:
     kind, storage = dtype.kind, dtype.storage
     if kind == "V":
         raise TypeError(f"ReduceOp.{op.name}: expected a bool, integer, float or complex array, got {dtype.name}")
@@ -90,7 +90,7 @@ def codec_for(dtype: DType, op: ReduceOp, group_size: int) -> Codec:
     if op in _ORDERING and kind != "i":
         return _ordered_floats(dtype, op) if kind == "f" else _ordered_unsigned(storage, op)
     name = "SUM" if op is ReduceOp.AVG else op.name
-    divisor = group_size if op is ReduceOp.AVG else 1
+    divisor = contributors if op is ReduceOp.AVG else 1
     if halves.is_half(dtype):
         return Codec(np.dtype(np.float32), name, partial(halves.widen, dtype), partial(halves.narrow, dtype), divisor)
     if storage.itemsize < 4 and name in ("SUM", "PRODUCT"):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from refcomm.buffers import halves, scratch
-from refcomm.buffers.dtypes import Array, DType
+from refcomm.buffers.dtypes import BFLOAT16, Array, DType
 from refcomm.ops import ReduceOp
 
 # A table with a row for each rank, or two rows by themselves.
@@ -25,10 +25,26 @@ _FLOAT32 = np.dtype(np.float32)
 
 
 def combiner(dtype: DType, op: ReduceOp, size: int) -> Combine:
-    """For one group of `size` ranks, whose calls come one at a time."""
+    """For the values of `size` ranks of one group, whose calls come one at a time."""
     if halves.is_half(dtype):
         return _of_halves(dtype, op, _plain(_FLOAT32, op, size))
     return _plain(dtype.storage, op, size)
+
+
+def identity(dtype: DType, op: ReduceOp) -> np.generic:
+    """The value that `op` combines with any other to give that other, in the dtype's storage. AVG has none."""
+    least: Any
+    greatest: Any
+    if dtype.kind in "iu":
+        least, greatest = np.iinfo(dtype.storage).min, np.iinfo(dtype.storage).max
+    else:
+        least, greatest = (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
+    all_ones = -1 if dtype.kind == "i" else greatest
+    value = {"PRODUCT": 1, "MIN": greatest, "MAX": least, "BAND": all_ones}.get(op.name, 0)
+    if dtype is BFLOAT16:
+        value = int(np.float32(value).view(np.uint32)) >> 16
+    made: np.generic = dtype.storage.type(value)
+    return made
 
 
 def _plain(storage: np.dtype[Any], op: ReduceOp, size: int) -> Combine:

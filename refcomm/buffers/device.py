@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from refcomm.buffers import cuda, dtypes, foreign
-from refcomm.buffers.blocks import Blocks, Elements, Space, View, to_read
+from refcomm.buffers.blocks import Blocks, Elements, Form, Space, View, copy_to, to_read
 from refcomm.buffers.cuda import Fence, Gpu
 from refcomm.buffers.dtypes import Array, DType
 from refcomm.buffers.foreign import Memory
@@ -125,6 +126,14 @@ def fetch(elements: Elements, space: Space, owners: Iterable[object] = ()) -> Ar
     with space.current():
         flat = to_read(elements)
         return space.fetch(space.pointer(flat), flat.nbytes).view(flat.dtype)
+
+
+def copy_of(form: Form, elements: Elements, owners: Iterable[object]) -> View:
+    """A dense copy where the array lives. On a GPU it is queued on refcomm's stream, ahead of any later call's work."""
+    dtype, shape, space, _ = form
+    wait_for(owners)
+    with space.current() if isinstance(space, Gpu) else nullcontext():
+        return (dtype, shape, space, True), copy_to(elements, space.empty(elements.size, elements.dtype)), None
 
 
 def wait_for(owners: Iterable[object]) -> None:

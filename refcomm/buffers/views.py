@@ -14,6 +14,7 @@ from refcomm.buffers.blocks import HOST, Blocks, Form, View, arrays_of
 from refcomm.buffers.dtypes import NATIVE, Array, DType
 
 _ndarray = np.ndarray
+_FOR_A_NUMBER = "reduce a number with x = refcomm.all_reduce_value(x), or else pass np.array(x)"
 
 
 class Wrapper:
@@ -116,7 +117,7 @@ def _dense_at(pointer: int, torch_dtype: Any, shape: tuple[int, ...]) -> tuple[F
 
 def _view_anything(value: Any, name: str, writable: bool) -> View:
     if isinstance(value, np.generic) and writable:
-        raise TypeError(f"{name}: expected an array that can be written, got a NumPy scalar; use np.array(x)")
+        raise TypeError(f"{name}: expected an array that can be written, got a NumPy scalar; {_FOR_A_NUMBER}")
     if isinstance(value, (np.ndarray, np.generic)):
         if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
             raise TypeError(f"{name}: expected a plain array, got a masked one, whose mask would be lost")
@@ -129,7 +130,8 @@ def _view_anything(value: Any, name: str, writable: bool) -> View:
         if hasattr(value, "__dlpack__"):
             return _of_memory(foreign.of_dlpack(value, name), name, writable, value)
         expected = "an array (NumPy, CuPy, PyTorch, buffer protocol or DLPack)"
-        raise TypeError(f"{name}: expected {expected}, got {type(value).__name__}") from None
+        hint = f"; {_FOR_A_NUMBER}" if isinstance(value, (int, float, complex)) else ""
+        raise TypeError(f"{name}: expected {expected}, got {type(value).__name__}{hint}") from None
     return _of_numpy(array, name, writable, value)
 
 

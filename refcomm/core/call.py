@@ -135,6 +135,16 @@ class Call(CallRecord):
         self.raise_error()
         return self
 
+    def finish(self) -> None:
+        """Wait for one that was started as async, but is part of a synchronous call."""
+        try:
+            self.wait()
+        except BaseException as raised:
+            if not self.is_done:
+                self._interrupt(raised)
+            raise
+        self.raise_error()
+
     def _enlist(self) -> None:
         """Have it carried on in the background, now or when its turn comes."""
         if self.queue is not None and not self.is_done:
@@ -279,7 +289,7 @@ class Call(CallRecord):
 
     def wait(self, limit: float = math.inf) -> bool:
         """Whether the call has ended within `limit` seconds."""
-        if self.is_done:
+        if self.is_done or self.steps is None:
             return True
         context = self.context
         if not context.watchdog.threaded:

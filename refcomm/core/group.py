@@ -12,7 +12,7 @@ from refcomm.buffers.views import owners_in
 from refcomm.core.call import CALLER, Abandoned, Call, Queue
 from refcomm.core.context import Context
 from refcomm.core.plan import Plan, Planner, labelled
-from refcomm.core.point_to_point import PointToPoint
+from refcomm.core.point_to_point import NO_PEER, PointToPoint
 from refcomm.records.layout import COLLECTIVE, UNWATCHED
 from refcomm.records.lines import unpack
 from refcomm.records.spec import Spec
@@ -35,11 +35,16 @@ class Group:
         self.ranks: Sequence[int] = counters.ranks
         self.group_ranks = {rank: index for index, rank in enumerate(self.ranks)}
         self.rank, self.size = self.group_ranks[context.tracker.rank], len(self.ranks)
+        self.no_peers: tuple[int, ...] = (NO_PEER,)
         self.planner = Planner(team, self.ranks, self.rank, context.settings, context.progress.oversubscribed)
         self.plans = self.planner.plans
         self.point_to_point = PointToPoint(context, counters, team, self.planner)
         self._tracker, self._watchdog, self._check = context.tracker, context.watchdog, team.check
         self._queue = Queue(context, counters, team.check)
+
+    def accept_proc_null(self) -> None:
+        """Take MPI.PROC_NULL for `NO_PEER`. Not every group does, since -1 or -2 is as likely to be a slip."""
+        self.no_peers = (NO_PEER, self.team.PROC_NULL)
 
     def run(
         self,

@@ -12,19 +12,21 @@ from refcomm.algorithms.movements import bind_movement
 from refcomm.algorithms.routing import Route
 from refcomm.algorithms.shared import TWO_LEVEL, bind_shared, bind_two_levels
 from refcomm.algorithms.task import Task
+from refcomm.algorithms.wrappers import filled
 from refcomm.analysis import agreement
-from refcomm.buffers.blocks import HOST, Space
+from refcomm.buffers.blocks import HOST, Form, Space
 from refcomm.buffers.codecs import Codec, codec_for
+from refcomm.buffers.combiners import identity
 from refcomm.buffers.cuda import Gpu
-from refcomm.buffers.dtypes import DType
+from refcomm.buffers.dtypes import NATIVE, Array, DType
 from refcomm.config import Settings
-from refcomm.core import shapes
+from refcomm.core import hints, shapes
 from refcomm.core.shapes import Splits
-from refcomm.ops import ROOTED_SHARES, Op, ReduceOp
+from refcomm.ops import ROOTED_SHARES, Op, ReduceOp, contributors
 from refcomm.records.layout import BLOCKED, BOUNDED
 from refcomm.records.model import Json
 from refcomm.tracker.entries import Signature
-from refcomm.transports.base import Fill, Start
+from refcomm.transports.base import Fill, Start, Steps
 
 if TYPE_CHECKING:
     from refcomm.transports.team import Team
@@ -104,20 +106,20 @@ class Planner:
         dtype, space, is_flat, inputs, outputs = shapes.read_forms(op, reads, writes, root == place.rank)
         fields, counts, expects = shapes.find_shares(op, inputs, outputs, splits, place)
         if op.reduces and not isinstance(reduce_op, ReduceOp):
-            raise TypeError(f"op: expected a refcomm.ReduceOp such as ReduceOp.SUM, got {reduce_op!r}")
-        kind = (op, dtype, space, reduce_op, root, on_mpi)
-        base, route, codec = self._kinds.get(kind) or self._kinds.setdefault(kind, self._describe(*kind))
+            raise TypeError(f"op: expected a refcomm.ReduceOp such as ReduceOp.SUM, got {hints.described(reduce_op)}")
+        base, route, codec = self._kind(op, dtype, space, reduce_op, root, on_mpi)
 
         # Only the check shows that no other rank has split its all_to_all unevenly.
         is_even = op.pattern != "all_to_all" or (place.checks and "sends" not in fields and not on_mpi)
         has_rooted_shares = op.pattern in ROOTED_SHARES
-        pieces = [*map(math.prod, inputs)] if op.reads_list and op.writes_list and not op.listed else ()
         pairwise = has_rooted_shares or not is_even
+        pieces = [*map(math.prod, inputs)] if op.reads_list and op.writes_list and not op.listed else ()
         task = Task(op.pattern, dtype, root or 0, counts, expects, op.listed, pairwise, is_flat, pieces)
-        shared = bind_shared(route, task, reduce_op if codec else None)
-        transport, fill, start = shared or self._bind(route, task, codec, op)
+        transport, fill, start = self._bind(route, task, codec, op, reduce_op)
         if transport:
             fields["transport"] = transport
+        if not route.contributors:
+            start = filled(start, identity(dtype, reduce_op))
 
         if self.verified:
             start = self.verified(start, space, base.fields, inputs, outputs)
@@ -133,8 +135,40 @@ class Planner:
         plan.gpu, plan.fill, plan._remake = route.gpu, fill, (self, key)
         return plan
 
-    def _bind(self, route: Route, task: Task, codec: Codec | None, op: Op) -> tuple[str | None, None, Start]:
-        """For a call that the library carries, alone or between hosts."""
+    def on_summary(
+        self, op: Op, form: Form, reduce_op: ReduceOp, summary: Array, finish: Callable[[Array], None] | None = None
+    ) -> Plan:
+        """For a reduction in which the ranks add up a summary of their values, while records and checks see the values.
+
+        It is run on a host array like `summary`, which it sums in place and hands to `finish`, and on the flat values.
+        """
+        (dtype, shape, space, _), task = form, Task(op.pattern, NATIVE[summary.dtype], 0, (summary.size,))
+        base, route, codec = self._kind(op, task.dtype, HOST, ReduceOp.SUM, None, False)
+        transport, fill, add = self._bind(route, task, codec, op, ReduceOp.SUM)
+        fields = base.fields | {"dtype": dtype.name, "device": space.name, "reduce_op": reduce_op.name}
+        fields |= {"inputs": [shape], "outputs": [()]} | ({"transport": transport} if transport else {})
+
+        def reduce(values: Array, summary: Array, blocking: bool) -> Steps:
+            yield from add(summary, summary, blocking)
+            if finish:
+                finish(summary)
+
+        start = self.verified(reduce, HOST, fields, [shape], [()]) if self.verified else reduce
+        plan = Plan(
+            Signature(fields),
+            lambda summary, values, blocking: start(values, summary, blocking),
+            self._place.checks,
+            not self._oversubscribed,
+        )
+        plan.fill = fill
+        return plan
+
+    def _bind(
+        self, route: Route, task: Task, codec: Codec | None, op: Op, reduce_op: ReduceOp | None
+    ) -> tuple[str | None, Fill | None, Start]:
+        """What carries the data if that is not the library alone, what must come before the check, and the start."""
+        if shared := bind_shared(route, task, reduce_op if codec else None):
+            return shared
         if codec is None:
             return None, None, bind_movement(route, task)
         size, is_copied = self._settings.segment_size, bool(codec.to_wire or op.reads_list)
@@ -142,10 +176,16 @@ class Planner:
         inner = bind_two_levels(route, task, codec)
         return TWO_LEVEL if inner else None, None, reductions.bind_reduction(route, task, codec, sizes, inner)
 
+    def _kind(self, *kind: Any) -> tuple[Signature, Route, Codec | None]:
+        return self._kinds.get(kind) or self._kinds.setdefault(kind, self._describe(*kind))
+
     def _describe(
         self, op: Op, dtype: DType, space: Space, reduce_op: Any, root: int | None, on_mpi: bool
     ) -> tuple[Signature, Route, Codec | None]:
-        codec = codec_for(dtype, reduce_op, self._place.size) if op.reduces else None
+        rank, size, _ = self._place
+        codec = codec_for(dtype, reduce_op, contributors(op.pattern, rank, size)) if op.reduces else None
+        if op.pattern == "exscan" and reduce_op is ReduceOp.AVG:
+            raise ValueError("op: ReduceOp.AVG has no identity for an exclusive scan's first rank; use SUM and divide")
         route = self.route(space, op.pattern, codec, on_mpi)
         fields: Json = {"op": op.name, "backend": route.transport.name, "dtype": dtype.name, "device": space.name}
         fields |= {"reduce_op": reduce_op.name} if codec else {}

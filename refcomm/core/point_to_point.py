@@ -5,21 +5,24 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Iterator
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from refcomm import ops
 from refcomm.algorithms.movements import CHUNK_BYTES, in_chunks
 from refcomm.algorithms.routing import Route
 from refcomm.analysis import agreement, wording
 from refcomm.analysis.finding import Finding
-from refcomm.buffers.blocks import HOST, Form, to_read
-from refcomm.buffers.device import on_device
+from refcomm.buffers.blocks import HOST, Form, View, arrays_of, may_overlap, to_read
+from refcomm.buffers.device import copy_of, on_device
 from refcomm.buffers.dtypes import UINT8
 from refcomm.buffers.views import owners_in
 from refcomm.core.call import CALLER, Call
 from refcomm.core.context import Context
 from refcomm.core.plan import Planner
+from refcomm.errors import DistError
 from refcomm.ops import Op
 from refcomm.records.frames import without_library
 from refcomm.records.layout import ANY_SOURCE, BLOCKED, RECEIVED_WORD, RECV, SEND, SENT_WORD, UNWATCHED
@@ -29,6 +32,9 @@ from refcomm.transports.base import Request, Start, Steps
 
 if TYPE_CHECKING:
     from refcomm.transports.team import Team
+
+# A peer with which every point-to-point call does nothing. No arithmetic on ranks comes near it.
+NO_PEER = -1_000_000_000
 
 _OBJECTS = "object"
 _MAX_TAG = 2**20 - 1
@@ -120,6 +126,28 @@ class PointToPoint:
             return call.attach(self._context, None, (data, owner, steps)).give_up(raised, async_op)
         return call
 
+    def exchange(self, sent: View, dst: int, due: View, src: int | None, tag: int) -> Call:
+        """A send and a receive as one synchronous call, whose arrays may overlap. Returns the receive."""
+        if sent[0][2] is due[0][2] and may_overlap(arrays_of(sent[1]), arrays_of(due[1]), sent[0][2]):
+            sent = copy_of(sent[0], sent[1], owners_in(sent[2]))
+        number = self._tracker.number_batch(self._counters)
+        send = self.run(ops.SENDRECV_SEND, *sent, dst, tag, True, number)
+        try:
+            receive = self.run(ops.SENDRECV_RECV, *due, src, tag, False, number)
+        except DistError:
+            # The program is about to own the array again. One error is enough for it to hear.
+            if send.wait() and send.error is not None:
+                self._context.hand_over(send.error, self._counters)
+            raise
+        send.finish()
+        return receive
+
+    def skip(self, op: Op) -> Call:
+        """A message to or from `NO_PEER`, which has no number and no entry."""
+        call = Call()
+        call.counters, call.signature, call.source = self._counters, _unrecorded(op.name), NO_PEER
+        return call
+
     def _send(self, call: Call, plan: MessagePlan, data: Any, peer: int, tag: int, pairing: int) -> Iterator[Request]:
         count, inside, data_tag = data.size, b"", 0
         if count <= plan.most_inside:
@@ -179,6 +207,11 @@ class PointToPoint:
         where = {str(call.source): without_library(sent_at), str(rank): without_library(here)}
         finding = Finding("mismatch", [call.source], message, [rank], self._counters.name, None, spec.op, where, field)
         raise self._tracker.error_for(finding)
+
+
+@cache
+def _unrecorded(op: str) -> Signature:
+    return Signature({"op": op})
 
 
 def _then(start: Start, data: Any, header: Request) -> Steps:

@@ -147,7 +147,10 @@ class VerifiedGroup(Group):
                 return
             before = None if recv is None else copy_to(recv, space.empty(recv.size, recv.dtype))
             yield from start(send, recv, blocking)
-            found = finite.Scan() if recv is None else finite.scan(fetch(recv, space), dtype)
+            found = finite.Scan()
+            # A result that is wider than its inputs cannot overflow.
+            if recv is not None and send is not None and recv.dtype == send.dtype:
+                found = finite.scan(fetch(recv, space), dtype)
             if results := (yield from self._show(found, outputs)):
                 if recv is not None and before is not None:
                     recv[...] = before
@@ -173,17 +176,18 @@ class _VerifiedPointToPoint(PointToPoint):
     ) -> Call:  # fmt: skip
         use, (send, recv) = None, (data, None) if op.reads else (None, data)
         if form and "buffers" in self._checks:
-            use = self._loans.admit(self._counters, "i" * async_op + op.name, send, recv, False, async_op)
+            name = f"i{op.name}" if async_op and op.name == op.pattern else op.name
+            use = self._loans.admit(self._counters, name, send, recv, False, async_op)
         if form and "finite" in self._checks and op.reads and form[0].name in finite.FLOATS:
-            self._expect_finite(form, data, owner)
+            self._expect_finite(op, form, data, owner)
         call = super().run(op, form, data, owner, peer, tag, async_op, batch)
         if form and use and async_op:
             self._loans.lend(call, use, send, form[2], owner, False)
         return call
 
-    def _expect_finite(self, form: Form, data: Any, owner: object) -> None:
+    def _expect_finite(self, op: Op, form: Form, data: Any, owner: object) -> None:
         found = finite.scan(fetch(data, form[2], owners_in(owner)), form[0].name)
-        call = Subject(self._tracker.rank, self._counters, "send", self._tracker.find_site(CALLER))
+        call = Subject(self._tracker.rank, self._counters, op.name, self._tracker.find_site(CALLER))
         if finding := finite.judge_alone(call, found, [form[1]]):
             raise self._tracker.error_for(finding)
 

@@ -270,7 +270,8 @@ def _description(name: Any, ins: Any, outs: Any, in_dtypes: Any, out_dtypes: Any
     spec.root, spec.reduce_op, spec.label = root and int(root), reduce_op and _text(reduce_op), label and _text(label)
 
     # Off the root, the other side of a gather or a scatter is absent, or a placeholder.
-    receives = op in ("scatter", "reduce_scatter") or spelled.startswith("recv")
+    is_receive = spelled.startswith("recv") or (spelled == "sendrecv" and not inputs)
+    receives = op in ("scatter", "reduce_scatter") or is_receive
     own, whole, dtypes = (outputs, inputs, out_dtypes) if receives else (inputs, outputs, in_dtypes)
     if op in ROOTED_SHARES and details and len(set(counts := [*map(math.prod, whole)])) > 1:
         spec.splits = counts
@@ -282,11 +283,11 @@ def _description(name: Any, ins: Any, outs: Any, in_dtypes: Any, out_dtypes: Any
             spec.dtype = _DTYPES.get(_text(dtypes[0]), _text(dtypes[0]))
         # With uneven shares, what all ranks have in common is the list of them.
         uneven = op in ("all_gather", "reduce_scatter") and len(own) == 1 and len(set(map(math.prod, whole))) > 1
-        if op not in ("all_to_all", "sparse_all_reduce"):
+        if op not in ("all_to_all", "sparse_all_reduce", "exact_sum"):
             spec.shape = [[math.prod(shape)] for shape in (whole if uneven else own)]
 
     if spelled.startswith(("send", "recv")):
-        kind = layout.SEND if spelled.startswith("send") else layout.RECV
+        kind = layout.RECV if is_receive else layout.SEND
         peer = int(peer) if peer is not None else layout.ANY_SOURCE if details and kind == layout.RECV else None
         return DumpedCall(spec, kind, int(group_peer) if group_peer else None, peer, int(tag or 0))
     return DumpedCall(spec, BATCH_END if spelled == "coalesced" else layout.COLLECTIVE)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from refcomm.ops import PATTERNS
 from refcomm.records.frames import NO_CALLERS_FILE, Frame, file_and_line, is_thread_runner
 from refcomm.records.model import Json, Record
 
@@ -21,8 +22,8 @@ PAGE = 5040
 # Marks a call that ranks may rightly reach from different lines.
 EXEMPT = "~"
 UNKNOWN = ""
-# In refcomm's, PyTorch's and MPI's spellings.
-_UNROOTED = re.compile(r"(persistent )?i?(neighbor_)?(all|reduce_scatter|(ex)?scan|assert_replicated)", re.IGNORECASE)
+# As refcomm's patterns, PyTorch and MPI spell them.
+_UNROOTED = re.compile(r"(persistent )?i?(neighbor_)?(all|reduce_scatter|(ex)?scan)", re.IGNORECASE)
 
 
 class Page(NamedTuple):
@@ -40,7 +41,7 @@ def is_exempt(fields: Json) -> bool:
 
 @lru_cache(maxsize=256)
 def _moves_data_without_a_root(op: str) -> bool:
-    return bool(_UNROOTED.match(op))
+    return bool(_UNROOTED.match(PATTERNS.get(op, op)))
 
 
 def lines_of(site: Frame) -> tuple[str, str]:

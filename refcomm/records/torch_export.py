@@ -115,6 +115,9 @@ def _as_nccl(call: RecordedCall, entry: Json, size: int, is_uneven_at_root: bool
         ins, outs = [share], [[size, *share]]
     elif pattern in ("reduce_scatter", "scatter"):
         ins, outs = [[size, *share]], [share]
+    elif pattern in ("scan", "exscan"):
+        # NCCL has neither, and ranks must agree on them as on this.
+        pattern = "all_reduce"
     dtype = next(filter(None, (*entry["input_dtypes"], *entry["output_dtypes"])), "Byte")
     return {
         "profiling_name": f"nccl:{pattern}",

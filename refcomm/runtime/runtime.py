@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Callable
 from threading import get_ident
 
+from mpi4py import MPI
+
 from refcomm import ops
 from refcomm.analysis import agreement
 from refcomm.config import Settings, backends_by_device
@@ -14,8 +16,10 @@ from refcomm.core.context import Context
 from refcomm.core.group import Group
 from refcomm.core.progress import keep_for_ever
 from refcomm.core.verified import Loans, VerifiedGroup
+from refcomm.ops import Op
 from refcomm.ranks import fold, unfold
 from refcomm.records.folder import record_path
+from refcomm.records.layout import RECV
 from refcomm.runtime.departures import departures
 from refcomm.runtime.launch import Launch
 from refcomm.tracker.closing import close_record
@@ -24,7 +28,7 @@ from refcomm.tracker.log import say
 from refcomm.tracker.tracker import Tracker
 from refcomm.transports.base import Steps
 from refcomm.transports.channel import MpiChannel
-from refcomm.transports.communicators import create_communicator, meet
+from refcomm.transports.communicators import create_communicator, meet, ranks_in
 from refcomm.transports.team import Team, create_team
 from refcomm.verify.pytorch import follow_scalers
 
@@ -56,6 +60,8 @@ class Runtime(Context):
         self._local_groups: Counter[tuple[int, ...]] = Counter()
         counters = tracker.open_group("0", "default_pg", range(len(launch.hosts)), settings.timeout)
         self.world = self._group(counters, launch.team, settings.backend)
+        if launch.parent.Get_topology() == MPI.CART:
+            self.world.accept_proc_null()
         self.groups = {self.world: None}
         if launch.gather_losses(tracker.writer.problem)[:1] == [self.rank]:
             say(
@@ -74,7 +80,13 @@ class Runtime(Context):
         arguments = (self, counters, team, backend)
         return VerifiedGroup(*arguments, self._loans) if self.settings.verify else Group(*arguments)
 
-    def new_group(self, ranks: tuple[int, ...], timeout: float, backend: str, desc: str, local: bool) -> Group | None:
+    def global_ranks(self, comm: object) -> tuple[int, ...]:
+        """Those of the members of an mpi4py communicator, in its order."""
+        return ranks_in(self._parent, comm)
+
+    def new_group(
+        self, ranks: tuple[int, ...], timeout: float, backend: str, desc: str, local: bool, op: Op = ops.NEW_GROUP
+    ) -> Group | None:
         """None for a rank that is not a member. With `local`, only the members take part."""
         backends = backends_by_device(backend)
         fields = {"ranks": fold(ranks), "group_backend": ",".join(map(":".join, backends.items()))}
@@ -93,7 +105,7 @@ class Runtime(Context):
                 if self.rank in ranks:
                     yield from build(str(self._groups_named), 0)
 
-            self.world.run(self.world.planner.plain(ops.NEW_GROUP, after_the_check, **fields))
+            self.world.run(self.world.planner.plain(op, after_the_check, **fields))
             if not made:
                 return None
             counters = self.tracker.open_group(made[0][0], desc, ranks, timeout)
@@ -112,7 +124,7 @@ class Runtime(Context):
             # The creation is the new group's call number 0. It has no team yet, and uses none of the world's.
             counters.collectives = counters.operations = -1
             unborn = self._group(counters, self.world.team, backend)
-            plan = unborn.planner.plain(ops.NEW_GROUP, after_meeting, **fields)
+            plan = unborn.planner.plain(op, after_meeting, **fields)
             plan.checked = False
             unborn.run(plan)
         group = self._group(counters, made[0][1], backend)
@@ -139,7 +151,7 @@ class Runtime(Context):
     def _drain(self, group: Group) -> None:
         """Wait for what peers count on: collectives and sends. Their errors have been logged."""
         for call in group.pending():
-            if call.signature.spec.op != ops.RECV.name:
+            if call.kind != RECV:
                 call.wait()
 
     def go_on_alone(self) -> None:

@@ -7,7 +7,9 @@ import threading
 from typing import TYPE_CHECKING, Any
 
 from refcomm.config import Settings
+from refcomm.core import hints
 from refcomm.core.group import Group
+from refcomm.core.point_to_point import NO_PEER
 from refcomm.ranks import name_ranks
 from refcomm.records.control_folder import noting_cause
 from refcomm.runtime.launchers import refuse_split_world
@@ -110,7 +112,7 @@ def member(group: GroupLike) -> Group | None:
     # A group of the PyTorch backend.
     if isinstance(inner := getattr(group, "_refcomm_group", None), ProcessGroup):
         return member(inner)
-    raise TypeError(f"group: expected a group from new_group, or None for the world, got {group!r}")
+    raise TypeError(f"group: expected a group from new_group, or None for the world, got {hints.described(group)}")
 
 
 def whole_number(value: Any, name: str, what: str = "a rank") -> int:
@@ -129,7 +131,7 @@ def resolve_rank(group: Group, name: str, global_rank: Any, group_rank: Any, def
             raise ValueError(f"{name}: expected either {name} or group_{name}, got both")
         rank = whole_number(group_rank, f"group_{name}")
         if not 0 <= rank < group.size:
-            raise ValueError(f"group_{name}: expected a rank from 0 to {group.size - 1}, got {rank}")
+            raise ValueError(f"group_{name}: expected a rank from 0 to {group.size - 1}, got {_shown(rank)}")
         return rank
     if global_rank is None and default is None:
         raise ValueError(f"{name}: expected either {name} or group_{name}, got neither")
@@ -137,7 +139,24 @@ def resolve_rank(group: Group, name: str, global_rank: Any, group_rank: Any, def
         global_rank if type(global_rank) is int else whole_number(default if global_rank is None else global_rank, name)
     )
     if rank not in group.group_ranks:
-        raise ValueError(
-            f"{name}: expected a global rank in group {group.counters.name} ({name_ranks(group.ranks)}), got {rank}"
-        )
+        members = f"group {group.counters.name} ({name_ranks(group.ranks)})"
+        raise ValueError(f"{name}: expected a global rank in {members}, got {_shown(rank)}")
     return group.group_ranks[rank]
+
+
+def resolve_peer(group: Group, name: str, global_rank: Any, group_rank: Any) -> int:
+    """As `resolve_rank`, for a message, whose peer may also be `NO_PEER`."""
+    if (global_rank is None) != (group_rank is None):
+        shown, given = (name, global_rank) if group_rank is None else (f"group_{name}", group_rank)
+        if (rank := whole_number(given, shown)) in group.no_peers:
+            return NO_PEER
+        if rank < 0:
+            raise ValueError(
+                f"{shown}: expected a rank, got {rank}; for no peer, pass refcomm.NO_PEER, or MPI.PROC_NULL along with "
+                "a group from group_from_comm. A receive from any rank takes None"
+            )
+    return resolve_rank(group, name, global_rank, group_rank)
+
+
+def _shown(rank: int) -> str:
+    return "NO_PEER, which only point-to-point calls take" if rank == NO_PEER else str(rank)

@@ -421,7 +421,9 @@ def _works(result: Any) -> list[Work]:
 
 def _refuse_any_source(parts: list[Part]) -> None:
     for op, given in parts:
-        if op is ops.RECV and all(given.get(name) is None for name in ("src", "group_src", "group_peer")):
+        if op in (ops.RECV, ops.SENDRECV) and all(
+            given.get(name) is None for name in ("src", "group_src", "group_peer")
+        ):
             group = member(given["group"])
             if group is not None and group.size > 2:
                 raise RuntimeError(

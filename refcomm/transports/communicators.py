@@ -33,6 +33,26 @@ def create_communicator(parent: MPI.Intracomm, ranks: Sequence[int], tag: int) -
         everyone.Free()
 
 
+def ranks_in(parent: MPI.Intracomm, comm: object) -> tuple[int, ...]:
+    """The ranks that `comm`'s members have in `parent`, in `comm`'s order. COMM_NULL has no members."""
+    if isinstance(comm, MPI.Comm) and comm == MPI.COMM_NULL:
+        return ()
+    if not isinstance(comm, MPI.Comm) or comm.Is_inter():
+        raise TypeError(f"comm: expected an mpi4py intracommunicator, got {type(comm).__name__}")
+    members, everyone = comm.Get_group(), parent.Get_group()
+    try:
+        ranks = tuple(members.Translate_ranks(None, everyone))
+    finally:
+        members.Free()
+        everyone.Free()
+    if MPI.UNDEFINED in ranks:
+        raise ValueError(
+            "comm: expected only ranks of the communicator that init_process_group was given, "
+            f"got {ranks.count(MPI.UNDEFINED)} others"
+        )
+    return ranks
+
+
 def meet(comm: MPI.Intracomm, ranks: Sequence[int], tag: int) -> Steps:
     """A barrier among ranks that share no communicator yet."""
     own, distance = ranks.index(comm.Get_rank()), 1

@@ -23,6 +23,8 @@ _CALLS: dict[str, tuple[str, Callable[[Any, Any, Any, int], tuple[Any, ...]]]] =
     "broadcast": ("Bcast", lambda send, recv, op, root: (send or recv, root)),
     "all_reduce": ("Allreduce", lambda send, recv, op, root: (_IN_PLACE, recv, op)),
     "reduce": ("Reduce", lambda send, recv, op, root: (_IN_PLACE if recv else send, recv, op, root)),
+    "scan": ("Scan", lambda send, recv, op, root: (_IN_PLACE, recv, op)),
+    "exscan": ("Exscan", lambda send, recv, op, root: (_IN_PLACE, recv, op)),
     "reduce_scatter": ("Reduce_scatter_block", lambda send, recv, op, root: (send, recv, op)),
     "all_gather": ("Allgather", lambda send, recv, op, root: (send, recv)),
     "gather": ("Gather", lambda send, recv, op, root: (send, recv, root)),

@@ -26,7 +26,7 @@ class Team:
 
     # For those that cannot import MPI before it has started.
     ERRORS = (MPI.Exception, TransportError)
-    ANY_SOURCE, BYTE = MPI.ANY_SOURCE, MPI.BYTE
+    ANY_SOURCE, PROC_NULL, BYTE = MPI.ANY_SOURCE, MPI.PROC_NULL, MPI.BYTE
 
     def __init__(self, control: MPI.Intracomm, data: MPI.Intracomm, one_host: bool) -> None:
         self.control = control

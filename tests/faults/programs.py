@@ -72,6 +72,14 @@ def uneven_input():
     steps(5 if IS_ODD else 6)
 
 
+def skips_an_exchange():
+    before, after = (peer if 0 <= peer < SIZE else dist.NO_PEER for peer in (RANK - 1, RANK + 1))
+    data = np.ones(5000)
+    if not IS_ODD:
+        dist.sendrecv(data, after, data, before)  # at: halo
+    dist.exact_sum(data)  # at: residual
+
+
 def raises():
     step()
     try:

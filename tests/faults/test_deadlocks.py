@@ -23,6 +23,14 @@ def test_groups_entered_in_different_orders(run):
     job.assert_verdict("deadlock", [0, 1, 2, 3])
 
 
+def test_a_rank_skips_a_halo_exchange(run):
+    job = run("skips_an_exchange", 2, odd=0)
+    job.assert_raised(
+        "DeadlockError", [0, 1], [0, 1], "sendrecv from rank 0", at("halo"), "exact_sum(float64[5000]", at("residual")
+    )
+    job.assert_verdict("deadlock", [0, 1])
+
+
 def test_a_wrong_tag(run):
     job = run("wrong_tag", 2)
     job.assert_raised("DeadlockError", [0, 1], range(2), f"tag 1 at {at('tag one')}", f"tag 2 at {at('tag two')}")

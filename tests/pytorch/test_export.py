@@ -31,6 +31,13 @@ dist.scatter(ones(2), [ones(2) for _ in range(3)] if rank == 0 else None)
 dist.reduce_scatter(ones(rank + 1), [ones(peer + 1) for peer in range(3)])
 dist.reduce_scatter_single(ones(2), ones(6))
 dist.all_to_all_single(ones(3 * rank), ones(3), [rank] * 3, [0, 1, 2])
+dist.gather(ones(rank), [ones(peer) for peer in range(3)] if rank == 1 else None, 1)
+dist.scatter(ones((rank, 2)), [ones((peer, 2)) for peer in range(3)] if rank == 0 else None)
+dist.scan(ones(2))
+dist.scan(ones(2), exclusive=True)
+dist.all_reduce_value(rank)
+dist.exact_sum(ones(rank))
+dist.sendrecv(ones(2), (rank + 1) % 3, ones(2), (rank - 1) % 3)
 dist.all_gather_object([None] * 3, "x" * rank)
 dist.monitored_barrier()
 if rank != 1:
@@ -43,7 +50,7 @@ def exported(tmp_path_factory):
     """The rings wrap, each at another call."""
     folder = tmp_path_factory.mktemp("export")
     (folder / "skip.py").write_text(PROGRAM)
-    assert jobs.run(3, ["skip.py"], folder, REFCOMM_BUFFER_SIZE=24).status != 0
+    assert jobs.run(3, ["skip.py"], folder, REFCOMM_BUFFER_SIZE=32).status != 0
     done = jobs.refcomm_command("export", folder / "refcomm-runs", "--format", "torch", "-o", folder / "out")
     assert done.returncode == 0, done.stderr
     return folder / "out"
@@ -55,16 +62,16 @@ def test_torchfrtrace_finds_the_skipped_collective_and_nothing_else(exported):
     done = subprocess.run(command, capture_output=True, text=True, timeout=jobs.LIMIT)
     report = done.stdout + done.stderr
     assert done.returncode == 0, report
-    assert "Not all ranks joining collective, sequence number: 44" in report and "missing ranks: {1}" in report
+    assert "Not all ranks joining collective, sequence number: 50" in report and "missing ranks: {1}" in report
     assert report.count("sequence number") == 1, report
 
 
 def test_refcomm_reads_it_back(exported):
     (finding,) = jobs.analyze(exported)["findings"]
-    assert (finding["kind"], finding["culprits"], finding["collective_seq_id"]) == ("missing", [1], 44)
+    assert (finding["kind"], finding["culprits"], finding["collective_seq_id"]) == ("missing", [1], 50)
     dump = pickle.loads((exported / "trace_1").read_bytes())
-    assert len(dump["entries"]) + len(dump["other_entries"]) == 24
-    assert dump["other_entries"][-1]["refcomm_op"] == "recv"
+    assert len(dump["entries"]) + len(dump["other_entries"]) == 32
+    assert [entry["refcomm_op"] for entry in dump["other_entries"][-3:]] == ["recv", "sendrecv", "sendrecv"]
 
 
 def test_gloos_dumps_are_made_readable(tmp_path):

@@ -6,7 +6,7 @@ import refcomm as dist
 from tests.spmd import oracle
 
 REDUCING = ["all_reduce", "all_reduce_coalesced", "reduce", "reduce_scatter", "reduce_scatter_single"]
-REDUCING += ["reduce_scatter_uneven"]
+REDUCING += ["reduce_scatter_uneven", "scan", "scan_exclusive"]
 MOVING = ["broadcast", "all_gather", "all_gather_uneven", "all_gather_single", "all_gather_coalesced", "gather"]
 MOVING += ["scatter", "all_to_all", "all_to_all_single", "all_to_all_splits", "all_to_all_even"]
 MOVING += ["gather_uneven", "scatter_uneven"]
@@ -76,6 +76,17 @@ class Call:
         own = self._of(self.rank)
         data = self._array(own, self._reduced() if self.rank == self.root else own)
         return self.api.reduce(data, op=self._op, group_dst=self.root, **self.options)
+
+    def _scan(self):
+        result = oracle.reduce(self.op, [self._of(rank) for rank in range(self.rank + 1)])
+        return self.api.scan(self._array(self._of(self.rank), result), self._op, **self.options)
+
+    def _scan_exclusive(self):
+        # It has no average.
+        op, earlier = self.op.replace("AVG", "SUM"), [self._of(rank) for rank in range(self.rank)]
+        result = oracle.reduce(op, earlier) if earlier else oracle.identity(op, self.dtype, self.shape)
+        data = self._array(self._of(self.rank), result)
+        return self.api.scan(data, getattr(self.api.ReduceOp, op), exclusive=True, **self.options)
 
     def _reduce_scatter(self, shape_of=lambda rank: None):
         inputs = [self._input(self._of(self.rank, rank, shape_of(rank))) for rank in self.ranks]

@@ -64,6 +64,20 @@ def values(seed, dtype, shape):
     )
 
 
+def hard_to_sum(random, dtype):
+    """Values over some range of exponents, of which many may cancel."""
+    info, count = np.finfo(dtype), random.choice([1, 7, 300, 70_000], p=[0.1, 0.3, 0.5, 0.1])
+    # math.fsum refuses what overflows on the way.
+    lowest, highest = info.minexp - info.nmant, min(info.maxexp - 1, 1000)
+    low = random.choice([lowest, random.integers(lowest, highest)])
+    high = min(low + random.choice([1, 30, 120, 300, 3000]), highest)
+    values = np.ldexp(random.uniform(-1, 1, count), random.integers(low, high, count, np.int32)).astype(dtype)
+    if random.random() < 0.3:
+        values = abs(values)
+    opposites = -values[random.random(count) < random.choice([0, 0.9, 1])]
+    return random.permutation(np.concatenate([values, opposites, values[:1]]))
+
+
 def reduce(op, arrays):
     dtype = arrays[0].dtype
     wide = [one.astype(np.float32) for one in arrays] if dtype in FLOATS[:2] else arrays
@@ -74,6 +88,16 @@ def reduce(op, arrays):
         elif op == "AVG":
             result = result / len(arrays)
         return np.asarray(result).astype(dtype)
+
+
+def identity(op, dtype, shape):
+    if op == "BAND":
+        return np.asarray(~np.zeros(shape, dtype))
+    if dtype in INTEGERS:
+        extremes = {"MIN": np.iinfo(dtype).max, "MAX": np.iinfo(dtype).min}
+    else:
+        extremes = {"MIN": True, "MAX": False} if dtype.kind == "b" else {"MIN": np.inf, "MAX": -np.inf}
+    return np.full(shape, extremes.get(op, int(op == "PRODUCT")), dtype)
 
 
 def assert_same(actual, expected):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from mpi4py import MPI
 
 import refcomm as dist
 from refcomm.runtime.world import current
@@ -41,7 +42,27 @@ CASES = [
     (ValueError, "dst: expected another rank", lambda n, r: dist.send(X, r)),
     (ValueError, "tag: .*got -1", lambda n, r: dist.P2POp(dist.isend, X, r, tag=-1)),
     (ValueError, "op: expected refcomm.isend", lambda n, r: dist.P2POp(dist.send, X, r)),
-    (ValueError, "p2p_op_list", lambda n, r: dist.batch_isend_irecv([])),
+    (ValueError, "p2p_op_list", lambda n, r: dist.batch_isend_irecv([X])),
+    (TypeError, "got float; .*all_reduce_value", lambda n, r: dist.all_reduce(1.5)),
+    (TypeError, "scalar; .*all_reduce_value", lambda n, r: dist.all_reduce(X.sum())),
+    (TypeError, "op: .*MPI.PROD; use refcomm.ReduceOp.PRODUCT", lambda n, r: dist.all_reduce(X, MPI.PROD)),
+    (TypeError, "op: .*MPI.SUM; use refcomm.ReduceOp.SUM", lambda n, r: dist.all_reduce_value(1, MPI.SUM)),
+    (TypeError, "op: .*MPI.LOR; use refcomm.ReduceOp.BOR", lambda n, r: dist.scan(X, MPI.LOR)),
+    (TypeError, "op: .*all_gather the values", lambda n, r: dist.all_reduce(X, MPI.MAXLOC)),
+    (TypeError, "op: .*group_from_comm", lambda n, r: dist.all_reduce(X, MPI.COMM_WORLD)),
+    (TypeError, "group: .*group_from_comm", lambda n, r: dist.exact_sum(X, MPI.COMM_WORLD)),
+    (TypeError, "ranks: .*group_from_comm", lambda n, r: dist.new_group(MPI.COMM_WORLD)),
+    (TypeError, "comm: .*got ProcessGroup", lambda n, r: dist.group_from_comm(dist.group.WORLD)),
+    (TypeError, "value: .*got ndarray; .*all_reduce", lambda n, r: dist.all_reduce_value(X)),
+    (ValueError, "value: .*64 bits", lambda n, r: dist.all_reduce_value(2**63)),
+    (TypeError, "array: .*got int32", lambda n, r: dist.exact_sum(X.view("i4"))),
+    (ValueError, "AVG has no identity", lambda n, r: dist.scan(X, OPS.AVG, exclusive=True)),
+    (ValueError, "src: .*got NO_PEER", lambda n, r: dist.broadcast(X, dist.NO_PEER)),
+    (ValueError, "dst: .*refcomm.NO_PEER", lambda n, r: dist.sendrecv(X, MPI.PROC_NULL, X, dist.NO_PEER)),
+    (ValueError, "src: .*got -1", lambda n, r: dist.recv(X, -1)),
+    (ValueError, "dst and src: .*only dst", lambda n, r: dist.sendrecv(X, r, X, dist.NO_PEER)),
+    (TypeError, "recv_tensor: .*got list", lambda n, r: dist.sendrecv(X, r, [0], r)),
+    (ValueError, r"gather_list\[.\]: expected shape \[4\]", lambda n, r: dist.gather(X, [X[:3]] * n, r)),
     (ValueError, "ranks: expected each rank once", lambda n, r: dist.new_group([0, 0])),
     (ValueError, "ranks: .*got 99", lambda n, r: dist.new_group([99])),
     (ValueError, "backend: .*got 'nccl'", lambda n, r: dist.new_group(backend="nccl")),

@@ -22,6 +22,10 @@ def uneven_gather(odd, rank, size, **options):
     return dist.all_gather(lists(shapes), ones(rank + 1), **options)
 
 
+def even_gather(shape, rank, size, **options):
+    return dist.gather(ones(*shape), None if rank else lists([shape] * size), **options)
+
+
 # Each is given whether this rank is the odd one. The texts must all be in the message.
 CASES = {
     "rows": ("shape", lambda odd, r, n, **o: dist.all_reduce(ones(100 if odd else 200, 3), **o), "[100, 3]", "[200, 3]"),
@@ -36,6 +40,9 @@ CASES = {
     "op": ("op", lambda odd, r, n, **o: dist.barrier(**o) if odd else dist.all_reduce(ones(4), **o), "barrier", "all_reduce"),
     "label": ("label", lambda odd, r, n, **o: dist.all_reduce(ones(1), label="loss" if odd else "acc", **o), "loss", "acc"),
     "no label": ("label", lambda odd, r, n, **o: dist.all_reduce(ones(1), label="" if odd else None, **o), "label=''"),
+    "scan": ("shape", lambda odd, r, n, **o: dist.scan(ones(2 + odd), **o), "scan(float32[3], SUM)"),
+    "exclusive": ("op", lambda odd, r, n, **o: dist.scan(ones(2), exclusive=odd, **o), " exscan(", " scan("),
+    "even gather": ("shape", lambda odd, r, n, **o: even_gather((2, 3) if odd else (3, 2), r, n, **o), "[2, 3]"),
     "splits": ("splits", lambda odd, r, n, **o: uneven_gather(odd, r, n, **o), "element counts"),
 }  # fmt: skip
 
@@ -57,6 +64,63 @@ def test_mismatch(case, async_op, rank, size):
         assert caught.value.culprits == ([odd] if size > 2 else [])
         assert all(text in str(caught.value) for text in [*texts, "test_check.py:"]), caught.value
         assert_usable(size)
+
+
+@pytest.mark.parametrize(
+    ("field", "text", "call"),
+    [
+        ("dtype", "all_reduce_value(int64[], SUM)", lambda odd: dist.all_reduce_value(0 if odd else 0.5)),
+        ("reduce_op", "PRODUCT", lambda odd: dist.all_reduce_value(2, dist.ReduceOp.PRODUCT if odd else SUM)),
+        ("label", "cells", lambda odd: dist.all_reduce_value(2, label="cells" if odd else "faces")),
+        ("dtype", "exact_sum(float32[3], SUM)", lambda odd: dist.exact_sum(ones(3, dtype="f4" if odd else "f8"))),
+        ("label", "mass", lambda odd: dist.exact_sum(ones(3), label="mass" if odd else None)),
+        ("op", "exact_sum", lambda odd: dist.exact_sum(np.ones(1)) if odd else dist.all_reduce_value(1.0)),
+    ],
+)
+def test_mismatch_in_a_number(field, text, call, rank, size):
+    with pytest.raises(dist.CollectiveMismatchError) as caught:
+        call(rank == 1)
+    assert (caught.value.field, caught.value.culprits) == (field, [1] * (size > 2))
+    assert text in str(caught.value) and "test_check.py:" in str(caught.value)
+    assert_usable(size)
+
+
+@pytest.mark.parametrize("call", [dist.gather, dist.scatter])
+@pytest.mark.parametrize(("shape", "field"), [((0, 3), "splits"), ((9000, 3), "splits"), ((3, 2), "shape")])
+def test_an_uneven_share_that_the_root_does_not_expect(call, shape, field, async_op, rank, size):
+    shapes = [(peer + 2, 3) for peer in range(size)]
+    own, whole = np.full(shape if rank == 0 else shapes[rank], 7, "f4"), lists(shapes) if rank == 1 else None
+    with pytest.raises(dist.CollectiveMismatchError, match=r"rank 0 .* the root, rank 1, .*\[2, 3\]") as caught:
+        call(own, whole, 1, async_op=async_op).wait()
+    assert (caught.value.field, caught.value.culprits) == (field, [0, 1] * (size > 2))
+    assert (own == 7).all() and all((share == 1).all() for share in whole or ())
+    assert_usable(size)
+
+
+@pytest.mark.mpi(min_size=3)
+def test_uneven_shares_that_are_swapped(rank, size):
+    lengths = [0, 2, 1, *range(3, size)]
+    with pytest.raises(dist.CollectiveMismatchError, match="splits") as caught:
+        dist.gather(ones(rank), None if rank else lists([(length,) for length in lengths]))
+    assert caught.value.culprits == [0]
+
+
+def test_a_flat_array_at_the_root_stands_for_any_share(rank, size):
+    whole = [np.zeros(6 * (peer + 1)) for peer in range(size)]
+    dist.gather(np.full((rank + 1, 2, 3), rank + 1.0), None if rank else whole)
+    assert rank or all((share == peer + 1).all() for peer, share in enumerate(whole))
+
+
+@pytest.mark.parametrize("length", [4, 5000])
+def test_a_sendrecv_that_is_refused_still_sends(length, rank, size):
+    sent, due = np.full(length, rank + 1.0), np.zeros(length + (rank == 0))
+    if rank:
+        dist.sendrecv(sent, (rank + 1) % size, due, rank - 1)
+    else:
+        with pytest.raises(dist.CollectiveMismatchError, match=r"shape at sendrecv.*\n.*test_check.py") as caught:
+            dist.sendrecv(sent, 1, due, size - 1)
+        assert caught.value.culprits == [size - 1]
+    assert (due == rank).all()
 
 
 def test_nothing_is_written_and_later_async_calls_go_on(rank, size):

@@ -59,6 +59,41 @@ def test_subgroups(rank, size):
     assert (own is None) == (rank % 2 == 1)
 
 
+def test_a_group_from_a_communicator(rank, size):
+    members = list(range(size))[:0:-1] or [0]
+    comm = MPI.COMM_WORLD.Split(0 if rank in members else MPI.UNDEFINED, -rank)
+    group, data = dist.group_from_comm(comm), np.array([rank])
+    if rank not in members:
+        assert group == dist.GroupMember.NON_GROUP_MEMBER
+        assert dist.scan(data, group=group, async_op=True) is dist.exact_sum(np.ones(1), group) is None
+        assert dist.all_reduce_value(1, group=group) is None and dist.sendrecv(data, 1, data, 1, group) == -1
+        return
+    assert dist.dump_trace()["entries"][-1]["profiling_name"] == "mpi:group_from_comm"
+    assert (dist.get_process_group_ranks(group), dist.get_rank(group)) == (members, comm.rank)
+    comm.Free()
+    dist.scan(data, group=group)
+    assert data == sum(members[: members.index(rank) + 1])
+    assert dist.all_reduce_value(rank, group=group) == dist.exact_sum(np.ones(rank), group) == sum(members)
+    dist.destroy_process_group(group)
+
+
+def test_the_edges_of_a_cartesian_communicator(rank, size):
+    backwards = MPI.COMM_WORLD.Split(0, -rank)
+    cart = backwards.Create_cart([size])
+    line, due = dist.group_from_comm(cart), np.full(2, -1)
+    before, after = cart.Shift(0, 1)
+    dist.sendrecv(
+        np.array([rank]), dist.get_global_rank(line, after), due[:1], dist.get_global_rank(line, before), line
+    )
+    work = dist.irecv(due[1:], group=line, group_src=before)
+    dist.send(np.array([rank]), group=line, group_dst=after)
+    assert work.wait() and (due == (rank + 1 if rank + 1 < size else -1)).all()
+    assert dist.recv(due, MPI.PROC_NULL, line) == dist.NO_PEER
+    dist.destroy_process_group(line)
+    cart.Free()
+    backwards.Free()
+
+
 def test_the_users_own_traffic_is_left_alone(rank, size):
     room = np.zeros(1)
     request = MPI.COMM_WORLD.Irecv(room, MPI.ANY_SOURCE, MPI.ANY_TAG)

@@ -58,6 +58,65 @@ def test_a_batch_around_the_ring(rank, size):
     assert (due == (rank - 1) % size).all()
 
 
+@pytest.mark.parametrize("shape", [(), (0,), (5, 3), (300, 70)])
+@pytest.mark.arrays
+def test_sendrecv_around_the_ring_and_to_the_rank_itself(shape, rank, size):
+    layouts, dtype = list(oracle.LAYOUTS), oracle.BFLOAT16 if shape == (5, 3) else np.dtype("int64")
+    for turn, layout in enumerate(layouts):
+        after, before = (rank + turn % 2) % size, (rank - turn % 2) % size
+        sent = oracle.Held(oracle.values(rank, dtype, shape), layouts[(rank + turn) % len(layouts)])
+        due = oracle.Held(np.zeros(shape, dtype), layout)
+        assert dist.sendrecv(sent.passed, after, due.passed, before, tag=turn) == before
+        oracle.assert_same(due.read(), oracle.values(before, dtype, shape))
+        assert dist.sendrecv(sent.passed, after, sent.passed, before) == before
+        oracle.assert_same(sent.read(), oracle.values(before, dtype, shape))
+
+
+@pytest.mark.parametrize("length", [5, 300_000])
+def test_sendrecv_between_arrays_that_overlap(length, rank, size):
+    data, before = np.arange(length + 1.0) + rank, (rank - 1) % size
+    dist.sendrecv(data[:-1], (rank + 1) % size, data[1:], before)
+    assert data[0] == rank and (data[1:] == np.arange(length) + before).all()
+
+
+@pairs
+def test_sendrecv_meets_plain_messages_and_is_recorded_as_two(rank, fresh):
+    data = np.full(1000, rank + 1.0)
+    if rank == 1:
+        dist.recv(np.empty(1000), 0, fresh)
+        dist.send(data, 0, fresh)
+    elif rank == 0:
+        assert dist.sendrecv(data, 1, data, None, fresh) == 1 and (data == 2).all()
+        for entry in dist.dump_trace()["entries"][-2:]:
+            assert (entry["profiling_name"], entry["p2p_seq_id"], entry["peer"]) == ("mpi:sendrecv", 1, 1)
+            assert entry["frames"][0]["filename"] == __file__
+
+
+@pytest.mark.parametrize("length", [1, 5000])
+def test_a_chain_has_no_peer_at_its_ends(length, rank, size):
+    before, after = (peer if 0 <= peer < size else dist.NO_PEER for peer in (rank - 1, rank + 1))
+    sent, due = np.full(length, rank), np.full((2, length), -1)
+    assert dist.sendrecv(sent, after, due[0], before) == before
+    works = dist.batch_isend_irecv([dist.P2POp(dist.irecv, due[1], before), dist.P2POp(dist.isend, sent, after)])
+    assert all(work.wait() for work in works) and works[0].source_rank() == before
+    assert (due == rank - 1).all()
+
+
+def test_no_peer_does_nothing_in_every_call():
+    data, objects, nobody = np.ones(3), ["kept"], dist.NO_PEER
+    dist.barrier()
+    dist.send(data, nobody)
+    dist.send_object_list(objects, group_dst=nobody)
+    assert dist.recv(data, nobody) == dist.recv_object_list(objects, nobody) == nobody
+    assert dist.sendrecv(None, nobody, None, nobody) == nobody
+    assert dist.batch_isend_irecv([]) == []
+    works = dist.batch_isend_irecv([dist.P2POp(dist.isend, None, nobody), dist.P2POp(dist.irecv, data, nobody)])
+    for work in [*works, dist.isend(data, nobody), dist.irecv(data, group_src=nobody)]:
+        assert work.is_success() and work.wait(0) and work.get_future().done() and "completed" in repr(work)
+    assert work.source_rank() == nobody and (data == 1).all() and objects == ["kept"]
+    assert dist.dump_trace()["entries"][-1]["profiling_name"].endswith("barrier")
+
+
 @pairs
 def test_a_dropped_send_still_arrives(rank):
     if rank == 0:

@@ -59,7 +59,16 @@ def test_each_collective(name, async_op):
     def prepared(seed):
         """The call's arguments with this seed's values, and a function that makes the call."""
         api, made = types.SimpleNamespace(**vars(dist)), []
-        for function in ("all_gather", "gather", "scatter", "reduce_scatter", "all_to_all", "all_to_all_single", name):
+        for function in (
+            "all_gather",
+            "gather",
+            "scatter",
+            "reduce_scatter",
+            "all_to_all",
+            "all_to_all_single",
+            "scan",
+            name,
+        ):
             setattr(api, function, lambda *args, function=function, **kwargs: made.append((function, args, kwargs)))
         call = calls.Call(name, "int64", seed=1, api=api, hold=lambda content: oracle.Held(content, library="numpy"))
         call._of = lambda rank, part=0, shape=None: calls.Call._of(call, rank, part, shape) + seed
@@ -70,6 +79,7 @@ def test_each_collective(name, async_op):
     graph = dist.trace(lambda *args: (getattr(dist, function)(*args, **kwargs | {"async_op": async_op}), args), *args)
     call.check()
     node = re.sub("^all_", "all", function).replace("to_all", "toall") + "_"
+    node = "exscan_" if kwargs.get("exclusive") else node
     assert [name for name in names(graph) if name != "input"] == [node, "comm_result", "wait_comm", "output"]
     call, _, args, _ = prepared(5)
     work, _ = graph(*args)
@@ -93,6 +103,20 @@ def test_messages_and_barriers(rank, size):
         return third
 
     assert {"batch_isend_irecv_", "send_", "recv_", "barrier_"} <= set(names(assert_replays(fn)))
+
+
+def test_a_halo_exchange_with_edges(rank, size):
+    before, after = (peer if 0 <= peer < size else dist.NO_PEER for peer in (rank - 1, rank + 1))
+
+    def fn(x):
+        u = x * 2
+        assert dist.sendrecv(u[1:2], before, u[3:], after) == after
+        sides = [dist.P2POp(dist.isend, u[2:3], after), dist.P2POp(dist.irecv, u[:1], before)]
+        assert all(work.wait() for work in dist.batch_isend_irecv(sides))
+        dist.sendrecv(u, (rank + 1) % size, u, (rank - 1) % size)
+        return u + 1
+
+    assert names(assert_replays(fn)).count("sendrecv_") == 2
 
 
 def test_subgroups(rank, size):
@@ -337,6 +361,8 @@ def _rebinding(x):
         (_both_ways, "use only the wrapper"),
         (_rebinding, "replaces the array that it found under 'SCALE'"),
         (lambda x: dist.broadcast_object_list([1]), "moves Python objects"),
+        (lambda x: dist.exact_sum(x), "exact_sum returns a Python number"),
+        (lambda x: dist.all_reduce_value(1), "all_reduce_value returns a Python number"),
         (lambda x: dist.trace(np.sin, x), "only one at a time"),
     ],
 )

@@ -84,6 +84,36 @@ def test_garbage_that_is_only_written_and_an_infinity_in_min_or_max(rank, size):
         dist.all_reduce(placed(np.array([np.nan])).passed, dist.ReduceOp.MAX)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_nan_in_a_solvers_calls(dtype, rank, size):
+    values = np.ones((rank + 2, 3), dtype)
+    values[1, 2] = np.nan if rank == 1 else 1
+    with pytest.raises(dist.NonFiniteError, match=r"rank 1 brought .* exact_sum.*\n.*element \[1, 2\]"):
+        dist.exact_sum(placed(values).passed)
+    with pytest.raises(dist.NonFiniteError, match="rank 1 brought .* all_reduce_value"):
+        dist.all_reduce_value(values[1, 2])
+    with pytest.raises(dist.NonFiniteError, match="rank 1 brought .* exscan"):
+        dist.scan(placed(values[1]).passed, exclusive=True)
+    with pytest.raises(dist.NonFiniteError, match=f"rank {rank} brought .* to sendrecv"):
+        dist.sendrecv(np.array([np.inf]), (rank + 1) % size, np.zeros(1), (rank - 1) % size)
+
+
+def test_an_exact_sum_overflows_only_if_its_result_does(rank, size):
+    assert dist.exact_sum(placed(np.array([1.7e308, 1.7e308, -1.7e308, -1.7e308, -1])).passed) == -size
+    assert dist.exact_sum(placed(np.full(2, -(2.0**127), np.float32)).passed) == -size * 2.0**128
+    with pytest.raises(dist.NonFiniteError, match="exact_sum .* overflowed"):
+        dist.exact_sum(placed(np.array([1.7e308])).passed)
+
+
+@pytest.mark.parametrize("call", [dist.exact_sum, dist.scan, lambda array: dist.all_reduce_value(1)])
+def test_a_solvers_reductions_must_come_from_one_line(call, rank):
+    with pytest.raises(dist.CollectiveMismatchError, match="mismatch in line"):
+        if rank:
+            call(np.ones(1))
+        else:
+            call(np.zeros(1))
+
+
 def total(value, **options):
     dist.all_reduce(array := np.array([value]), **options)
     return array[0]

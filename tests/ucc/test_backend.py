@@ -10,7 +10,9 @@ dist.init_process_group()
 for name in MOVING + REDUCING:
     Call(name, "float32", seed=1).start().check()
 dist.barrier()
-assert {entry["profiling_name"][:4] for entry in dist.dump_trace()["entries"]} == {"ucc:"}
+dist.exact_sum(float(dist.all_reduce_value(1)))
+names = {entry["profiling_name"] for entry in dist.dump_trace()["entries"]}
+assert {name for name in names if not name.startswith("ucc:")} == {"mpi:scan", "mpi:exscan"}
 """
 
 BACKENDS_OF_GROUPS = """

@@ -94,9 +94,9 @@ def _places(rounds: Rounds, dtype: np.dtype[Any], shares: Sequence[Share]) -> li
     return [[(held[peer, :count], slice(at, at + count)) for peer, at, count in shares if count] for held in both]
 
 
-def take_combined(rounds: Rounds, dtype: np.dtype[Any], count: int, combine: Combine) -> Start:
-    """Every rank that does this combines the same table in the same way, so all get the same bits."""
-    tables = [(held[0], held[1]) if rounds.size == 2 else held for held in rounds.slots(dtype, count)]
+def take_combined(rounds: Rounds, dtype: np.dtype[Any], count: int, combine: Combine, rows: int) -> Start:
+    """Combines what the first `rows` ranks have left. All ranks do that in the same way, and get the same bits."""
+    tables = [(held[0], held[1]) if rows == 2 else held[:rows] for held in rounds.slots(dtype, count)]
 
     def start(send: object, recv: Array, blocking: bool) -> Iterable[Request]:
         combine(tables[rounds.take_over()], recv)

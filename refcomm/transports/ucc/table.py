@@ -6,6 +6,7 @@ UCC reports success for reductions that it does not support, so it cannot be ask
 from __future__ import annotations
 
 MOVEMENTS = ("barrier", "broadcast", "all_gather", "gather", "scatter", "all_to_all")
+# UCC has no scan.
 REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter")
 
 _BITWISE = ("BAND", "BOR", "BXOR")
