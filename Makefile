@@ -24,7 +24,7 @@ MATRIX_ENV := $(CURDIR)/.venv-matrix-
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 
 .PHONY: demo test test-extended test-ucc test-gpu test-torch test-torch-watched test-frameworks test-outside test-slurm test-hosts
-.PHONY: gpu-wheels test-matrix test-libraries test-fenics test-libraries-outside bench-libraries
+.PHONY: bench-exact-sum gpu-wheels test-matrix test-libraries test-fenics test-libraries-outside bench-libraries
 .PHONY: lint coverage bench-ways bench bench-ucc bench-causes bench-costs bench-steps bench-pytest bench-verify bench-torch campaign clean
 
 demo: $(VENV)/.base
@@ -154,6 +154,9 @@ bench-pytest: $(VENV)/.test
 
 bench-verify: $(VENV)/.base
 	$(BENCH) scripts/benchmark_verify.py
+
+bench-exact-sum: $(VENV)/.base
+	$(PY) scripts/benchmark_exact_sum.py
 
 bench-torch: $(VENV)/.test
 	GLOO_SOCKET_IFNAME=lo $(MPIEXEC) -n 2 $(PY) scripts/benchmark_torch.py

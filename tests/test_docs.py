@@ -44,12 +44,35 @@ def test_demo(tmp_path):
     assert job.status == 0 and "Each fault was named" in job.output, job.output
 
 
-@pytest.mark.parametrize("name", ["train.py", "overlap.py", "ddp.py"])
+@pytest.mark.parametrize("name", ["train.py", "overlap.py", "heat.py", "ddp.py"])
 def test_the_examples_pass_every_check(name, tmp_path):
     if name == "ddp.py":
         pytest.importorskip("torch")
     job = jobs.run(2, [jobs.ROOT / "examples" / name], tmp_path, REFCOMM_VERIFY="all")
     assert job.status == 0 and "refcomm: " not in job.output, job.output
+
+
+HEAT_ON_SOME_RANKS = """
+from mpi4py import MPI
+import refcomm as dist
+from examples import heat, heat_mpi4py
+
+results = set()
+for size in (1, 2, 3, 4, 6):
+    if comm := MPI.COMM_WORLD.Split(0 if MPI.COMM_WORLD.rank < size else MPI.UNDEFINED):
+        (residual, field), (rough, twin) = heat.solve(comm), heat_mpi4py.solve(comm)
+        dist.destroy_process_group()
+        assert abs(residual / rough - 1) < 1e-12 and (comm.rank or (field == twin).all())
+        results.add((residual, None if comm.rank else field.tobytes()))
+assert len(results) == 1
+"""
+
+
+def test_the_heat_example_gives_the_same_bits_on_any_grid_and_is_no_longer_than_its_twin(tmp_path):
+    job = jobs.run(6, ["-c", HEAT_ON_SOME_RANKS], tmp_path, limit=300)
+    assert job.status == 0, job.output
+    own, twin = ((jobs.ROOT / "examples" / name).read_text() for name in ("heat.py", "heat_mpi4py.py"))
+    assert own.count("\n") <= twin.count("\n") and len(own) <= len(twin)
 
 
 def test_an_installed_copy_runs_outside_the_checkout(tmp_path):
