@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from refcomm.ops import PATTERNS
 from refcomm.records import layout
 from refcomm.records.spec import Spec
 
@@ -118,7 +119,7 @@ def call_bytes(spec: Spec, kind: int, group_size: int) -> float:
         return float(spec.bytes) * (group_size if "alltoall" in op.lower() else 1)
     if spec.to is not None:
         return float(sum(item[3] for item in spec.to))
-    if "barrier" in op.lower() or op == "new_group":
+    if "barrier" in op.lower() or PATTERNS.get(op) == "barrier":
         return 0.0
     shapes = spec.shape or (spec.outputs if kind == layout.RECV or "scatter" in op else spec.inputs)
     return sum(map(math.prod, shapes)) * _item_bytes(str(spec.dtype)) if shapes else math.nan

@@ -9,6 +9,7 @@ import numpy as np
 
 from refcomm.analysis.timing.lateness import Timing
 from refcomm.analysis.timing.table import CallTable, Column
+from refcomm.ops import ROOTED_SHARES
 from refcomm.records import layout
 from refcomm.records.model import Json
 from refcomm.records.totals import call_bytes
@@ -71,7 +72,7 @@ def describe(table: CallTable) -> tuple[list[LineTotals], Column, Column]:
                 call = table.call(row)
                 what = call.op, call.spec.label, call_bytes(call.spec, call.kind, len(table.groups[key[0]].ranks))
                 frames[line] = call.site
-                if call.kind == layout.COLLECTIVE and call.spec.shape is not None:
+                if call.kind == layout.COLLECTIVE and call.spec.shape is not None and call.op not in ROOTED_SHARES:
                     agreed[key] = what
             (op, label, size), frame = what, frames[line]
             place = op, frame.get("filename"), frame.get("line")
