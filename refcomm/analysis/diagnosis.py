@@ -129,7 +129,9 @@ def _deaths(run: Run, findings: list[Finding]) -> list[Finding]:
     were_cut_off = run.over and not all(record.has_exited for record in run.records.values())
     raised, aborted, killed = [], [], []
     for rank, record in run.records.items():
-        if rank in named or (findings and (record.state.get("broken") or victim_of(run, rank) is not None)):
+        # As refcomm ends a job, a rank may still raise for the peers that have gone before it.
+        had_its_verdict = record.state.get("broken") or "ended" in record.state
+        if rank in named or (findings and (had_its_verdict or victim_of(run, rank) is not None)):
             continue
         if record.ending.get("how") == "raised":
             raised.append(rank)
