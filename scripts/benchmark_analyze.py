@@ -1,4 +1,4 @@
-"""Time `refcomm analyze`, `report` and `export` on made-up runs of many ranks, with 2,000 calls each."""
+"""Time `refcomm analyze`, `top`, `report` and `export` on made-up runs of many ranks, with 2,000 calls each."""
 
 import argparse
 import contextlib
@@ -13,7 +13,10 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+from refcomm.analysis.diagnosis import diagnose
+from refcomm.records.folder import load_run
 from refcomm.records.layout import COUNTERS_USED_WORD, CREATED_WORD, ENDED_WORD, ENTRY, ENTRY_WORDS, HEADER_BYTES
+from refcomm.tools.top import screen
 from tests import jobs
 from tests.simulation import SECOND, enter, new_tracker
 
@@ -91,6 +94,12 @@ def main():
                 write_run(Path(folder), size, hangs)
                 page = Path(folder, "report.html")
                 print(f"{size} ranks, analyze: {measure('analyze', f'{folder}/run')}", flush=True)
+                print(f"{size} ranks, top --once: {measure('top', '--once', f'{folder}/run')}", flush=True)
+                began = time.perf_counter()
+                run = load_run(Path(folder, "run"), may_fork=True)
+                screen("run", run, diagnose(run), 80, 24)
+                print(f"{size} ranks, a refresh of top: {time.perf_counter() - began:.2f} s", flush=True)
+                del run
                 cost = measure("report", f"{folder}/run", "-o", str(page))
                 print(f"{size} ranks, report: {cost}, a page of {page.stat().st_size / 1000:.0f} kB", flush=True)
                 if size <= MOST_RANKS_EXPORTED:

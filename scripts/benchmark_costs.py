@@ -18,6 +18,7 @@ comm = MPI.COMM_WORLD
 comm.Barrier()
 began = time.perf_counter()
 import refcomm as dist  # noqa: E402
+from refcomm.runtime.world import current  # noqa: E402
 
 imported = time.perf_counter()
 dist.init_process_group()
@@ -148,6 +149,31 @@ def part_numpy():
         ours = training(lambda gradient: dist.all_reduce(gradient))
         theirs = training(lambda gradient: comm.Allreduce(MPI.IN_PLACE, gradient, MPI.SUM))
         compare(f"NumPy step on {rows} rows, against mpi4py", ours, theirs, calls)
+
+
+def part_totals():
+    """Adding up the ring, against calls for which that is put off."""
+    tracker, lengths = current.runtime.tracker, itertools.count()
+
+    def loop(call, adds_up):
+        def way(calls):
+            tracker.add_up = (
+                tracker.add_up if adds_up else lambda: vars(tracker).update(_calls_due=1 << 60) or time.monotonic_ns()
+            )
+            tracker.add_up()
+            for _ in range(calls):
+                call()
+            del tracker.add_up
+
+        return way
+
+    large = np.zeros(16384, np.float32)
+    for name, call in {
+        "8 B all_reduce": lambda: dist.all_reduce(data),
+        "64 KiB all_reduce": lambda: dist.all_reduce(large),
+        "broadcast of new sizes": lambda: dist.broadcast(large[: 1 + next(lengths) % 5000], 0),
+    }.items():
+        compare(f"{name}, against one without totals", loop(call, True), loop(call, False), 6000)
 
 
 class Untracked:

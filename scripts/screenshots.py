@@ -54,7 +54,7 @@ def top(folder):
         text = subprocess.check_output([*tmux, "capture-pane", "-p"], text=True)
         subprocess.run([*tmux, "send-keys", "q"], check=True)
     (folder / "top.html").write_text(TERMINAL.format(html.escape(text)))
-    photograph(folder / "top.html", "top.png", "750,400")
+    photograph(folder / "top.html", "top.png", "750,215")
 
 
 if __name__ == "__main__":

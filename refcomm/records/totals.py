@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from refcomm.ops import PATTERNS
 from refcomm.records import layout
-from refcomm.records.spec import Spec
 
 Column = NDArray[Any]
 
@@ -112,19 +111,18 @@ def size_class(size: float) -> int:
     return -1 if math.isnan(size) else int(size).bit_length() // 2
 
 
-def call_bytes(spec: Spec, kind: int, group_size: int) -> float:
-    """The size of a rank's own part of the data; NaN if it is not on record."""
-    op = spec.op
-    if spec.bytes is not None:
-        return float(spec.bytes) * (group_size if "alltoall" in op.lower() else 1)
-    if spec.to is not None:
-        return float(sum(item[3] for item in spec.to))
-    if "barrier" in op.lower() or PATTERNS.get(op) == "barrier":
-        return 0.0
-    shapes = spec.shape or (spec.outputs if kind == layout.RECV or "scatter" in op else spec.inputs)
-    return sum(map(math.prod, shapes)) * _item_bytes(str(spec.dtype)) if shapes else math.nan
+def call_bytes(spec: dict[str, Any], kind: int, group_size: int) -> float:
+    """The size of a rank's own part of the data, from a spec's fields; NaN if it is not on record."""
+    is_for_each, has_no_data, scatters, item_bytes = _traits(spec.get("op", ""), spec.get("dtype"))
+    if (size := spec.get("bytes")) is not None:
+        return float(size) * (group_size if is_for_each else 1)
+    if (transfers := spec.get("to")) is not None:
+        return float(sum(item[3] for item in transfers))
+    shapes = spec.get("shape") or spec.get("outputs" if kind == layout.RECV or scatters else "inputs")
+    return 0.0 if has_no_data else sum(map(math.prod, shapes)) * item_bytes if shapes else math.nan
 
 
 @lru_cache(maxsize=256)
-def _item_bytes(dtype: str) -> float:
-    return 1 if dtype == "bool" else int(match[1]) / 8 if (match := _BITS.fullmatch(dtype)) else math.nan
+def _traits(op: str, dtype: str | None) -> tuple[bool, bool, bool, float]:
+    item_bytes = 1 if dtype == "bool" else int(match[1]) / 8 if (match := _BITS.fullmatch(str(dtype))) else math.nan
+    return "alltoall" in op.lower(), "barrier" in PATTERNS.get(op, op).lower(), "scatter" in op, item_bytes

@@ -96,7 +96,9 @@ class _Trace:
             if call.spec.label is not None:
                 details["label"] = call.spec.label
             details = {name: wording.printable(str(value)) for name, value in details.items()}
-            if not math.isnan(size := call_bytes(call.spec, call.kind, len(table.groups[table.group[row]].ranks))):
+            if not math.isnan(
+                size := call_bytes(vars(call.spec), call.kind, len(table.groups[table.group[row]].ranks))
+            ):
                 details["bytes"] = int(size)
             self._shared[key] = details
         details = dict(self._shared[key])

@@ -20,7 +20,7 @@ from refcomm.records.model import KILLED, SILENT, Record, Run
 
 # A rank writes its totals every 2 s.
 _STALE = 6.0
-# A rank that has been in one call for this long shows no progress, whatever it made before.
+# A rank that has begun and ended no call for this long shows no progress, whatever it made before.
 _STALLED = 2.0
 _FIGURES = f"{'CALLS/S':>8}{'WAIT':>5}{'CPU':>6}{'MEMORY':>8}"
 
@@ -70,19 +70,18 @@ def _status(run: Run, record: Record | None, blamed_line: str | None) -> _Status
         state = record.ending.get("how", "ended" if run.over else "working")
     is_current = not run.over and not record.has_exited
     line = without_library(blamed_line or record.ending.get("where") or line)
-    return _Status(
-        state, line, *_rates(record, is_current, record.age(blocked) if blocked else 0.0), *_usage(record, is_current)
-    )
+    return _Status(state, line, *_rates(record, is_current, bool(blocked)), *_usage(record, is_current))
 
 
-def _rates(record: Record, is_current: bool, blocked_for: float) -> tuple[float, float]:
+def _rates(record: Record, is_current: bool, is_blocked: bool) -> tuple[float, float]:
     """Calls a second, and the share of the time in calls: of late, or else over the whole run."""
     if not record.totals:
         return math.nan, math.nan
     note = json.loads(record.totals)
     is_stale = record.presence in (KILLED, SILENT) or record.heartbeat / 1e9 - note["noted"] > _STALE
-    if is_current and (is_stale or blocked_for > _STALLED):
-        return 0.0, float(blocked_for > 0)
+    latest = max((call.ended or call.created for call in record.calls), default=0)
+    if is_current and (is_stale or (record.heartbeat - latest) / 1e9 > _STALLED):
+        return 0.0, float(is_blocked)
     seconds, calls, inside = note["recent"] if is_current else (note["until"] - note["first"], *note["all"])
     return (calls / seconds, min(1.0, inside / seconds)) if seconds > 0 else (math.nan, math.nan)
 

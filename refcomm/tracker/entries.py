@@ -5,19 +5,20 @@ from __future__ import annotations
 import struct
 
 from refcomm.analysis import agreement
-from refcomm.records import layout, lines
+from refcomm.records import layout, lines, totals
 from refcomm.records.model import Json
 from refcomm.records.spec import Spec
 from refcomm.tracker.counters import GroupCounters
 from refcomm.tracker.sites import Site
 
 _PAIRWISE = frozenset(("sends", "to", "from", "other_buffer"))
+_NAMING = frozenset(("label", "line"))
 
 
 class Signature:
     """All that the record says about a call and that is the same each time that it is made."""
 
-    __slots__ = ("_base", "_own", "balance", "fingerprint", "is_exempt", "position", "text")
+    __slots__ = ("_base", "_own", "_size", "balance", "fingerprint", "is_exempt", "position", "text")
 
     def __init__(self, fields: Json, group_rank: int = 0, base: Signature | None = None, agreed: object = ()) -> None:
         """`fields` are those of a spec. It is much cheaper to add a few to those of a `base`.
@@ -37,6 +38,7 @@ class Signature:
             self.balance = agreement.balance(self.spec, group_rank)
         # Where the text last went in the record.
         self.position = -1
+        self._size: tuple[tuple[str, int], float] | None = None
 
     @property
     def fields(self) -> Json:
@@ -45,6 +47,15 @@ class Signature:
     @property
     def spec(self) -> Spec:
         return Spec(**self.fields)
+
+    def size(self, kind: int, group_size: int) -> tuple[tuple[str, int], float]:
+        """The operation with its class of size, and the bytes."""
+        if self._base is not None and _NAMING.issuperset(self._own):
+            return self._base.size(kind, group_size)
+        if self._size is None:
+            size = totals.call_bytes(fields := self.fields, kind, group_size)
+            self._size = (fields.get("op", ""), totals.size_class(size)), size
+        return self._size
 
 
 class CallRecord:

@@ -107,7 +107,7 @@ class Ring:
         calls, now, writer = self.calls, monotonic_ns(), self.writer
         free, floor = writer.capacity - len(self._open), writer.text_floor
         self.totals.catch_up(calls, now)
-        self._calls_due, self._texts_due = self.totals.calls + 3 * free // 4, floor + writer.text_limit
+        self._calls_due, self._texts_due = self.totals.calls + 3 * free // 4, floor + 3 * writer.text_limit
         return now
 
     def number_batch(self, counters: GroupCounters) -> int:
@@ -204,7 +204,7 @@ class Ring:
                 brief = {key: value for key, value in signature.fields.items() if len(layout.encode(value)) < 256}
                 text = layout.encode({**brief, "abridged": True})
             position = writer.add_text(text)
-            self.totals.learn_spec(position, signature.spec, kind, len(counters.ranks))
+            self.totals.learn_spec(position, *signature.size(kind, len(counters.ranks)))
             signature.position = position
         if site.position < writer.text_floor:
             position = writer.add_text(site.text)

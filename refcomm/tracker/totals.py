@@ -11,7 +11,6 @@ import numpy as np
 from refcomm.records import layout, totals
 from refcomm.records.frames import Frame
 from refcomm.records.model import Json
-from refcomm.records.spec import Spec
 from refcomm.records.totals import BETWEEN, INSIDE, OTHER, Column
 from refcomm.records.writer import RecordWriter
 from refcomm.tracker.garbage import CollectorPauses
@@ -64,10 +63,9 @@ class Totals:
         number = lines.setdefault(key, len(lines)) if len(lines) < _MOST_LINES else lines.get(key, OTHER)
         self._line_at[position // _TEXT_BYTES % self._slots] = number
 
-    def learn_spec(self, position: int, spec: Spec, kind: int, group_size: int) -> None:
+    def learn_spec(self, position: int, operation: tuple[str, int], size: float) -> None:
         slot, operations = position // _TEXT_BYTES % self._slots, self._operations
-        self._size_at[slot] = size = totals.call_bytes(spec, kind, group_size)
-        self._operation_at[slot] = operations.setdefault((spec.op, totals.size_class(size)), len(operations))
+        self._operation_at[slot], self._size_at[slot] = operations.setdefault(operation, len(operations)), size
 
     def catch_up(self, calls: int, now: int) -> None:
         """Add what has happened up to `now`, by when `calls` had been made."""

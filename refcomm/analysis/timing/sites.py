@@ -70,7 +70,7 @@ def describe(table: CallTable) -> tuple[list[LineTotals], Column, Column]:
             key = int(table.group[row]), int(table.fingerprint[row])
             if (what := agreed.get(key)) is None or line not in frames:
                 call = table.call(row)
-                what = call.op, call.spec.label, call_bytes(call.spec, call.kind, len(table.groups[key[0]].ranks))
+                what = call.op, call.spec.label, call_bytes(vars(call.spec), call.kind, len(table.groups[key[0]].ranks))
                 frames[line] = call.site
                 if call.kind == layout.COLLECTIVE and call.spec.shape is not None and call.op not in ROOTED_SHARES:
                     agreed[key] = what
