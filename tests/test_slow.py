@@ -33,7 +33,12 @@ def analyzed(folder, ranks, *arguments, **settings):
 
 @pytest.mark.parametrize(
     ("kind", "ranks", "named"),
-    [("garbage_collection", 2, [0, 1]), ("shared_processor", 2, [0, 1]), ("tiny_calls", 1, [0]), ("memory", 3, [1])],
+    [
+        ("garbage_collection", 2, [0, 1]),
+        ("shared_processor", 4, [0, 1, 2, 3]),
+        ("tiny_calls", 1, [0]),
+        ("memory", 3, [1]),
+    ],
 )
 def test_a_planted_cause_is_named(tmp_path, kind, ranks, named):
     assert analyzed(tmp_path, ranks, PROGRAMS, kind)[1][kind]["ranks"] == named

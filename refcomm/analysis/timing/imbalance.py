@@ -18,6 +18,8 @@ from refcomm.records.totals import BETWEEN, LONGEST, OTHER, Column
 _HICCUPS = 2
 # Seconds: a scheduler's time slice, and by how much any machine scatters a piece of work.
 _TIME_SLICE, _JITTER = 0.004, 50e-6
+# A rank that yields while it waits seems to have far more processes ahead of it than it has.
+_MOST_TURNS = 8
 _CAUTION = 1.5
 _LINES_TRACED, _SHOWN = 32, 2
 
@@ -37,7 +39,8 @@ def find_imbalance(
     hiccups = np.sort((values[LONGEST] - stretches.mean[stretches.of_row])[rows])[-_HICCUPS:].sum()
     repeats = stretches.count[worst[0]] / stretches.ranks[worst[0]]
     # On a busy host, even a short piece of work may have to wait for every other process's turn.
-    turns = np.minimum(_CAUTION * scheduling.lost_at_most, repeats * _TIME_SLICE * (scheduling.slowdown - 1))
+    others = np.minimum(scheduling.slowdown - 1, _MOST_TURNS)
+    turns = np.minimum(_CAUTION * scheduling.lost_at_most, repeats * _TIME_SLICE * others)
     noise = max(_CAUTION * scheduling.lost.max(), turns.max(), repeats * _JITTER)
     if cost - noise < least or cost - hiccups < least / 2:
         return None
