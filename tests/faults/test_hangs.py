@@ -355,9 +355,9 @@ def test_the_monitor_is_one_process_that_is_nobodys_child_and_has_no_port(start,
     listening = [
         line.split()[9] for name in ("tcp", "udp") for line in Path(f"/proc/net/{name}").read_text().splitlines()
     ]
-    assert not {f"socket:[{inode}]" for inode in listening} & set(
-        map(os.readlink, Path(f"/proc/{monitor}/fd").iterdir())
-    )
+    # Files come and go meanwhile, as it samples its ranks.
+    files = set(open_files(monitor).values())
+    assert files and not {f"socket:[{inode}]" for inode in listening} & files
     # Even a monitor that is stopped does not hold up the launcher.
     os.kill(monitor, signal.SIGSTOP)
     job.release()
