@@ -57,7 +57,7 @@ def diagnose(run: Run) -> list[Finding]:
                 # A late rank may enter a call before it hears that the group is broken.
                 if finding.group not in broken
                 # The end of a job cuts off calls that were going well.
-                if not (verdicts and run.over and finding.kind == "unknown")
+                if not (verdicts and run.over and finding.kind in ("unknown", "transport"))
             ]
     findings = _distinct([*findings, *sorted(stalls, key=lambda finding: KINDS.index(finding.kind))])
 

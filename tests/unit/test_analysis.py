@@ -141,6 +141,14 @@ def test_a_rank_that_raises_as_its_job_is_ended_is_no_second_fault(tmp_path):
     assert verdicts(tmp_path) == [("mismatch", [0])]
 
 
+def test_a_call_that_the_jobs_end_cuts_off_blames_no_network(tmp_path):
+    world = World(tmp_path, 2)
+    world.enter([0, 1], "all_reduce")
+    assert world.end(60) == [("transport", [])]
+    world.trackers[0].keep_verdicts([Finding("missing", [1], "rank 1 has not reached start-up", [0]).to_stored_json()])
+    assert verdicts(tmp_path) == [("missing", [1])]
+
+
 def test_a_late_call_on_a_broken_group_is_no_second_fault(tmp_path):
     """Open MPI wakes a stopped rank as it ends the job, and that rank may enter its call before it hears anything."""
     world = World(tmp_path, 2)
