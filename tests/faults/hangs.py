@@ -278,7 +278,11 @@ def holds_the_gil():
 
 def computes():
     start()
-    ballast = np.ones(40_000_000 * IS_ODD)
+    ballast = np.empty(40_000_000 * IS_ODD)
+    # In parts, since fresh pages can come so slowly that the whole would outlast the timeout.
+    for part in np.split(ballast, 40):
+        part[:] = 1
+        step()
     while IS_ODD:
         ballast[0] += 1
     step()
