@@ -22,7 +22,8 @@ from refcomm.records.model import KILLED, SILENT, Record, Run
 _STALE = 6.0
 # A rank that has begun and ended no call for this long shows no progress, whatever it made before.
 _STALLED = 2.0
-_FIGURES = f"{'CALLS/S':>8}{'WAIT':>5}{'CPU':>6}{'MEMORY':>8}"
+_CELLS = "{:>8}{:>5}{:>6}{:>8}"
+_FIGURES = _CELLS.format("CALLS/S", "WAIT", "CPU", "MEMORY")
 
 
 class _Status(NamedTuple):
@@ -141,7 +142,7 @@ def _row(ranks: list[int], statuses: list[_Status]) -> tuple[list[int], str, str
         ranks,
         printable(statuses[0].state if len(states) == 1 else _in_short(statuses[0].state)),
         ascii(statuses[0].line)[1:-1] if len(lines) == 1 else f"{len(lines)} lines",
-        "".join(f"{cell:>{room}}" for cell, room in zip(cells, (8, 5, 6, 8), strict=True)),
+        _CELLS.format(*cells),
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -52,7 +53,7 @@ class Profile:
     def is_whole(self) -> bool:
         return self.has_totals or not self.timing.table.whole_from
 
-    @property
+    @cached_property
     def active(self) -> Column:
         """The ranks that have made a call."""
         return np.unique(self.rank)
@@ -88,7 +89,8 @@ class Stretches:
 def find_profile(timing: Timing, whole_run: bool = True) -> Profile:
     table = timing.table
     sites, index, sizes = describe(table)
-    classes = np.where(np.isnan(sizes), -1, np.frexp(np.nan_to_num(sizes))[1] // 2)
+    distinct, like = np.unique(sizes, return_inverse=True)
+    classes = np.array(list(map(totals.size_class, distinct.tolist())), np.int64)[like]
     notes = {rank: json.loads(record.totals) for rank, record in table.run.records.items() if record.totals}
     has_totals = whole_run and bool(table.whole_from) and notes.keys() >= set(np.unique(table.rank).tolist())
     numbering = _Numbering(sites)
@@ -122,11 +124,11 @@ def find_profile(timing: Timing, whole_run: bool = True) -> Profile:
 
 def find_stretches(profile: Profile, without: Any = ()) -> Stretches:
     """`without` are ranks to leave out."""
-    kept, size = ~np.isin(profile.rank, without), len(profile.lead)
+    kept = ~np.isin(profile.rank, without)
     keys, at = np.unique((profile.line * len(profile.lines) + profile.after)[kept], return_inverse=True)
     of_row = np.full(len(kept), -1)
     of_row[kept] = at
-    ranks = np.bincount(np.unique(at * size + profile.rank[kept]) // size, minlength=len(keys))
+    ranks = _count_ranks(at, profile.rank[kept], len(keys), len(profile.lead))
     count, sums, squares = (np.bincount(at, profile.values[c][kept], len(keys)) for c in (GAPS, BETWEEN, SQUARES))
     mean = sums / np.maximum(count, 1)
     deviation = np.sqrt(np.maximum(0, squares / np.maximum(count, 1) - mean**2))
@@ -209,9 +211,13 @@ def _waiting_within(timing: Timing) -> Column:
     return np.asarray(np.interp(table.ended + shift, *axis) - np.interp(table.ended + shift - timing.spent, *axis))
 
 
+def _count_ranks(key: Column, rank: Column, keys: int, world_size: int) -> Column:
+    """For each key, how many ranks have a row with it."""
+    return np.bincount(np.unique(key * world_size + rank) // world_size, minlength=keys)
+
+
 def _sum_sites(profile: Profile) -> None:
-    size, values = len(profile.lead), profile.values
-    ranks = np.bincount(np.unique(profile.site * size + profile.rank) // size, minlength=len(profile.sites))
+    values, ranks = profile.values, _count_ranks(profile.site, profile.rank, len(profile.sites), len(profile.lead))
     sums = map(profile.per_site, (values[CALLS], values[BYTES], values[INSIDE], values[BETWEEN], profile.waited))
     for site, count, calls, *rest in zip(profile.sites, *(column.tolist() for column in (ranks, *sums)), strict=True):
         site.ranks, site.calls = count, round(calls)
