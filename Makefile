@@ -25,7 +25,7 @@ CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(
 
 .PHONY: demo test test-extended test-ucc test-gpu test-torch test-torch-watched test-frameworks test-outside test-slurm test-hosts
 .PHONY: bench-exact-sum gpu-wheels test-matrix test-libraries test-fenics test-libraries-outside bench-libraries
-.PHONY: lint coverage bench-ways bench bench-ucc bench-causes bench-costs bench-steps bench-pytest bench-verify bench-torch campaign clean
+.PHONY: docs lint coverage bench-ways bench bench-ucc bench-causes bench-costs bench-steps bench-pytest bench-verify bench-torch campaign clean
 
 demo: $(VENV)/.base
 	$(PY) examples/demo.py
@@ -116,6 +116,10 @@ lint: $(VENV)/.test
 	$(PY) -m mypy
 	$(VENV)/bin/lint-imports --no-cache --no-logo
 
+# mkdocstrings formats signatures with ruff, which it looks for on the PATH.
+docs: $(VENV)/.test
+	PATH="$(dir $(PY)):$$PATH" $(PY) -m mkdocs build
+
 # Every rank of every job writes a file of its own, and they are added up.
 coverage: export COVERAGE_PROCESS_START = $(CURDIR)/pyproject.toml
 coverage: export COVERAGE_FILE = $(CURDIR)/build/coverage/data
@@ -177,7 +181,7 @@ $(VENV)/.base: setup.cfg
 	touch $@
 
 $(VENV)/.test: setup.cfg
-	scripts/make_venv $(VENV) $(MPI) test,lint
+	scripts/make_venv $(VENV) $(MPI) test,lint,docs
 	touch $@ $(VENV)/.base
 
 $(UCC)/.test: FROM_CONDA = python=3.11 openmpi ucc=1.8 mpi4py numpy

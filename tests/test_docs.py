@@ -8,33 +8,39 @@ import tarfile
 
 import pytest
 
-from tests import jobs
+from tests import jobs, manual
 
-PAGES = [jobs.ROOT / "README.md", *sorted((jobs.ROOT / "docs").glob("*.md"))]
-EXAMPLES = {
-    f"{page.name}-{number}": code
-    for page in PAGES
-    for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE), 1)
-}
-# A release's examples must keep working when the docs no longer show them.
+RELEASED = {}
 for sample in (jobs.ROOT / "tests" / "samples").glob("examples-*.tar.xz"):
     with tarfile.open(sample) as archive:
-        released = {member.name: archive.extractfile(member).read().decode() for member in archive}
-    EXAMPLES |= {f"{sample.name}-{name}": code for name, code in released.items() if code not in EXAMPLES.values()}
+        RELEASED |= {f"{sample.name}-{member.name}": archive.extractfile(member).read().decode() for member in archive}
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_example(name, tmp_path):
-    if "import torch" in EXAMPLES[name]:
-        pytest.importorskip("torch")
-    (tmp_path / "example.py").write_text(EXAMPLES[name])
-    ranks, lead = (0, ["-m", "pytest"]) if "import pytest" in EXAMPLES[name] else (2, [])
-    job = jobs.run(ranks, [*lead, "example.py"], tmp_path)
+@pytest.mark.parametrize(
+    "page", filter(manual.commands, manual.PAGES), ids=lambda page: f"{page.parent.name}-{page.stem}"
+)
+def test_a_page_shows_what_its_commands_print(page, tmp_path):
+    for command, status, output in manual.run(page, tmp_path):
+        assert not manual.complaints(command, status, output), f"$ {command.line}\n{output}"
+
+
+def test_a_shown_line_may_differ_only_in_what_varies():
+    output = "barrier #3 has waited 61 s for rank 5.\n  rank 5 (a, pid 7): now at data.py:77 in load\n"
+    same = ["barrier #3 has waited 60 s for rank 5.", "rank 5 (b, pid 4121): ... data.py:77"]
+    other = ["barrier #3 has waited 60 s for rank 4.", "rank 5 (b, pid 4121): ... data.py:78"]
+    assert manual.missing(same + other, output) == other
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_an_example_of_an_earlier_release_still_runs(name, tmp_path):
+    (tmp_path / "example.py").write_text(RELEASED[name])
+    job = jobs.run(2, ["example.py"], tmp_path)
     assert job.status == 0, job.output
 
 
 def test_links_lead_somewhere():
-    for page in PAGES:
+    """`make docs` checks the manual's own links. This checks the pages outside it."""
+    for page in jobs.ROOT.glob("*.md"):
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
 
