@@ -163,7 +163,7 @@ def stack_lines(stack: list[Frame]) -> list[str]:
             lines += [f"    {frame['filename']}:{frame['line']} in {frame['name']}" for frame in (first, *more)]
             continue
         packages = ", ".join(list(dict.fromkeys(frames.package(frame["filename"]) for frame in more))[:4])
-        rest = f", and {len(more)} more frame{'s' * (len(more) > 1)} in {packages}" if more else ""
+        rest = f", and {wording.plural(len(more), 'more frame')} in {packages}" if more else ""
         lines.append(f"    ({frames.library_file(first['filename'])}:{first['line']} in {first['name']}{rest})")
     if len(lines) > _LINES_IN_A_STACK:
         lines[_LINES_IN_A_STACK - 2 : -1] = ["    ..."]

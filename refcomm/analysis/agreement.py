@@ -182,7 +182,7 @@ def _first_odd_array(one: Shapes, other: Shapes) -> str:
     for index, (mine, theirs) in enumerate(zip(one, other, strict=False)):
         if mine != theirs:
             return f"  the first difference is in array {index}: {mine} against {theirs}"
-    return f"  one side has {len(one)} arrays, the other {len(other)}"
+    return f"  one side has {wording.plural(len(one), 'array')}, the other {len(other)}"
 
 
 def _compare_pairs(
@@ -201,8 +201,8 @@ def _compare_pairs(
         if sends[source][j] != expects[target][i]
     ]
     lines = [
-        f"  rank {source} sends {sent} elements to rank {target} at {place(sides[source].site)}, "
-        f"which expects {expected} at {place(sides[target].site)}"
+        f"  rank {source} sends {wording.plural(sent, 'element')} to rank {target} "
+        f"at {place(sides[source].site)}, which expects {expected} at {place(sides[target].site)}"
         for source, target, sent, expected in pairs[:_PAIRS_SHOWN]
     ]
     return _blame_pairs([pair[:2] for pair in pairs], lines, members)
@@ -236,7 +236,7 @@ def _compare_with_root(
 
 def _blame_pairs(pairs: list[tuple[int, int]], lines: list[str], members: Sequence[int]) -> tuple[list[int], list[str]]:
     if len(pairs) > _PAIRS_SHOWN:
-        lines.append(f"  and {len(pairs) - _PAIRS_SHOWN} more pairs")
+        lines.append(f"  and {wording.plural(len(pairs) - _PAIRS_SHOWN, 'more pair')}")
     involved = {rank for pair in pairs for rank in pair}
     common = involved.intersection(*pairs)
     culprits = common if len(common) == 1 else involved

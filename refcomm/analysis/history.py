@@ -134,7 +134,7 @@ def find_unreceived(run: Run) -> list[Finding]:
                     first_group = first_group or group
                     site = call.site if (call := last_message(record, layout.SEND, group, target, tag)) else None
                     where[str(source)] = file_and_line(site)
-                    what = f"{count} message{'s' * (count > 1)} with tag {tag} on group {group}"
+                    what = f"{wording.plural(count, 'message')} with tag {tag} on group {group}"
                     lines.append(f"  rank {source} sent rank {target} {what} at {place(site)}")
                     lines += [f"  {hint}" for hint in never_started(receiver, group, source, tag, sends=False)][:1]
     if not lines:

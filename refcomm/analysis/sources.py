@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from refcomm.analysis.dump_run import to_run
+from refcomm.analysis.wording import plural
 from refcomm.records.dump_folder import read_dumps
 from refcomm.records.folder import Pulse, UnreadableRun, find_run, load_run
 from refcomm.records.model import Run
@@ -31,4 +32,4 @@ def count_calls(run: Run) -> int:
 
 def headline(run: Run) -> str:
     status = "from PyTorch dumps" if run.gaps else "ended" if run.over else "still running"
-    return f"{run.world_size} ranks, {count_calls(run)} calls, {status}"
+    return f"{plural(run.world_size, 'rank')}, {plural(count_calls(run), 'call')}, {status}"

@@ -33,6 +33,11 @@ def clip(text: str, limit: int = 200) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
+def plural(count: int, noun: str) -> str:
+    """As in "1 call" or "2 calls"."""
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 9.95 else f"{seconds:.0f} s"
 
@@ -72,7 +77,7 @@ def call_name(call: RecordedCall) -> str:
 
 def group_text(name: str, desc: str, size: int) -> str:
     described = f"{clip(desc, 40)!r}, " if desc not in ("default_pg", "undefined") else ""
-    return f"group {name} ({described}{size} rank{'s' * (size != 1)})"
+    return f"group {name} ({described}{plural(size, 'rank')})"
 
 
 def site_text(site: Json) -> str:

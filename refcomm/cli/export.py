@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from refcomm.analysis.sources import open_run
-from refcomm.analysis.wording import printable
+from refcomm.analysis.wording import plural, printable
 from refcomm.cli._progress import Progress
 from refcomm.records.folder import UnreadableRun
 from refcomm.records.model import Run
@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
 def _write_torch(records: Run, source: Path, folder: Path) -> str:
     with Progress("writing dumps") as progress:
         write_dumps(records, folder, progress)
-    return f"the dumps of {len(records.records)} of {records.world_size} ranks"
+    return f"the dumps of {len(records.records)} of {plural(records.world_size, 'rank')}"
 
 
 def _write_perfetto(records: Run, source: Path, path: Path) -> str:
@@ -55,7 +55,7 @@ def _write_perfetto(records: Run, source: Path, path: Path) -> str:
     timing = time_run(records, limit=None)
     records.notes += timing.notes
     write_output(path, trace_text(timing, diagnose(records), records.notes), source, OPENING)
-    return f"{len(timing.table)} calls of {len(records.records)} of {records.world_size} ranks"
+    return f"{plural(len(timing.table), 'call')} of {len(records.records)} of {plural(records.world_size, 'rank')}"
 
 
 _WRITERS = {"torch": _write_torch, "perfetto": _write_perfetto}

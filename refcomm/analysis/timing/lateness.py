@@ -9,6 +9,7 @@ import numpy as np
 from refcomm.analysis.timing.clocks import align
 from refcomm.analysis.timing.meetings import Meetings, find_meetings
 from refcomm.analysis.timing.table import DONE, OPEN, CallTable, Column, tabulate
+from refcomm.analysis.wording import plural
 from refcomm.ranks import name_ranks
 from refcomm.records import layout
 from refcomm.records.model import Run
@@ -132,5 +133,5 @@ def _notes(table: CallTable, meetings: Meetings, loose: list[int]) -> list[str]:
         notes.append(f"no call ties the clock of {name_ranks(loose)} to that of rank {table.rank[0]}")
     unpaired = (table.kind == layout.RECV) & (table.state == DONE) & (meetings.send < 0)
     if count := np.count_nonzero(unpaired & (table.peer == layout.ANY_SOURCE)):
-        notes.append(f"the senders of {count} receives from any source are not on record")
+        notes.append(f"the senders of {plural(int(count), 'receive')} from any source are not on record")
     return notes

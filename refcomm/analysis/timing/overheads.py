@@ -35,8 +35,9 @@ def find_collection(profile: Profile, waited: float, least: float) -> Cause | No
         return None
     ranks = np.flatnonzero(times >= times.max() / 3).tolist()
     pauses = [profile.notes[rank]["gc"] for rank in ranks]
+    count = round(np.mean([one["count"] for one in pauses]))
     evidence = (
-        f"{name_ranks(ranks)}: {round(np.mean([one['count'] for one in pauses])):,} collections took "
+        f"{name_ranks(ranks)}: {count:,} collection{'s' * (count != 1)} took "
         f"{span_text(times[ranks].mean())}{' on each' * (len(ranks) > 1)}"
     )
     if longest := max((length for one in pauses for _, length in one["long"]), default=0):

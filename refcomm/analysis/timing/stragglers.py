@@ -130,7 +130,7 @@ def straggler_cause(profile: Profile, stragglers: list[Straggler]) -> Cause:
     named, evidence = [straggler.rank for straggler in stragglers], []
     for one in stragglers[:_SHOWN]:
         host = profile.timing.table.run.records[one.rank].identity.get("host")
-        how = f"last in {one.last} of {one.calls} calls of" if one.last else "it works longest before"
+        how = f"last in {one.last} of {wording.plural(one.calls, 'call')} of" if one.last else "it works longest before"
         evidence.append(
             f"rank {one.rank}{f' ({wording.clip(str(host), 60)})' if host else ''}: {span_text(one.seconds)} longer "
             f"between calls than the median rank; {how} {one.op} at {one.where}"

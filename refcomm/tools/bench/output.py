@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from refcomm.analysis.wording import plural
 from refcomm.records.model import Json
 
 _PLOT_COLUMNS = 4
 
 
 def title(job: Json) -> str:
-    place = f"{job['ranks']} rank{'s' * (job['ranks'] > 1)} on {job['hosts']} host{'s' * (job['hosts'] > 1)}"
+    place = f"{plural(job['ranks'], 'rank')} on {plural(job['hosts'], 'host')}"
     mode = ", async" * job["async"] + ", more ranks than cores" * job["oversubscribed"]
     return f"{place}, {job['mpi']}, backend {job['backend']}, check {'on' if job['check'] else 'off'}{mode}"
 

@@ -239,10 +239,8 @@ def _placement(ranks: list[Facts]) -> Iterator[Remark]:
         masks[one.host].append(int(one.processors, 16))
     usable = {host: reduce(or_, own).bit_count() for host, own in masks.items()}
     if full := [host for host, own in masks.items() if len(own) > usable[host]]:
-        host, others = (
-            full[0],
-            f", and {len(full) - 1} more hosts are as full" if full[1:] else "",
-        )
+        host, more = full[0], len(full) - 1
+        others = f", and {more} more {'host is' if more == 1 else 'hosts are'} as full" if more else ""
         yield Remark(
             ADVICE,
             f"more ranks than cores: {len(masks[host])} ranks share {usable[host]} on {host}{others}, which is slow",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 
-from refcomm.analysis.wording import clip, printable
+from refcomm.analysis.wording import clip, plural, printable
 from refcomm.ranks import name_ranks
 from refcomm.tools.doctor.facts import Examination, Facts
 from refcomm.tools.doctor.judgement import PROBLEM, camps, judge, sides
@@ -46,12 +46,8 @@ def report(state: Examination) -> str:
         lines += [f"{finding.severity}: {finding.text}", *(f"  | {line}" for line in finding.quote)]
         lines.append(f"  fix: {finding.fix}")
     problems = sum(finding.severity == PROBLEM for finding in findings)
-    lines.append(f"{_count(problems, 'problem')} found." if problems else "No problem found.")
+    lines.append(f"{plural(problems, 'problem')} found." if problems else "No problem found.")
     return printable("\n".join(lines))
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _library(facts: Facts) -> str | None:
@@ -61,7 +57,7 @@ def _library(facts: Facts) -> str | None:
 
 def _launcher(facts: Facts) -> str:
     name = facts.launcher or ("none" if (facts.world_size or 1) == 1 else "not known")
-    tasks = f", {_count(facts.tasks, 'task')}" if facts.launcher and facts.tasks != facts.world_size else ""
+    tasks = f", {plural(facts.tasks, 'task')}" if facts.launcher and facts.tasks != facts.world_size else ""
     size = f", world size {facts.world_size}" if facts.world_size else ""
     return name + (f", in {facts.batch_job}" if facts.batch_job else "") + tasks + size
 
@@ -73,7 +69,7 @@ def _hosts(ranks: list[Facts]) -> str:
     parts = []
     for size, _ in Counter(map(len, hosts.values())).most_common(_HOSTS_NAMED):
         names = [host for host, having in hosts.items() if len(having) == size]
-        parts.append(f"{len(names)} with {_count(size, 'rank')} ({clip(', '.join(names), 40)})")
+        parts.append(f"{len(names)} with {plural(size, 'rank')} ({clip(', '.join(names), 40)})")
     return f"{len(hosts)} hosts: {'; '.join(parts)}"
 
 
