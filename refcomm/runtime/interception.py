@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 import os
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import ClassVar, NoReturn
@@ -13,6 +13,7 @@ from refcomm.config import Settings, read_settings
 from refcomm.records.folder import record_path
 from refcomm.records.model import Json
 from refcomm.runtime.departures import departures
+from refcomm.runtime.polling import polling
 from refcomm.tracker.failure import verdict_text
 from refcomm.tracker.log import Log, say
 from refcomm.tracker.tracker import Tracker
@@ -90,8 +91,9 @@ class Interception(Policy):
         self.until(lambda: self.watchdog.review, _REVIEW_PATIENCE)
         return bool(self.watchdog.review and self.watchdog.review["mismatch"])
 
-    def until(self, condition: Callable[[], object], patience: float = float("inf")) -> None:
-        began = time.monotonic()
-        while not condition() and (waited := time.monotonic() - began) < patience:
+    def until(self, condition: Callable[[], object], patience: float = math.inf) -> None:
+        """Wait, and keep the watchdog ticking, since its own thread may be gone or may not call MPI."""
+        for waited in polling():
+            if condition() or waited >= patience:
+                return
             self.watchdog.tick()
-            time.sleep(min(0.02, 0.0001 + waited / 20))

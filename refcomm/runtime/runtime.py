@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import Counter
 from collections.abc import Callable
 from threading import get_ident
@@ -22,6 +21,7 @@ from refcomm.records.folder import record_path
 from refcomm.records.layout import RECV
 from refcomm.runtime.departures import departures
 from refcomm.runtime.launch import Launch
+from refcomm.runtime.polling import polling
 from refcomm.tracker.closing import close_record
 from refcomm.tracker.counters import GroupCounters
 from refcomm.tracker.log import say
@@ -165,7 +165,7 @@ class Runtime(Context):
         self.thread = get_ident()
 
     def finish(self, by: str, drain: bool) -> None:
-        """This rank will make no more calls. It goes on answering for itself until `close`."""
+        """This rank will make no more calls. It goes on answering for itself until every rank has left."""
         if self.tracker.has_ended:
             return
         for group in self.groups.copy() if drain else ():
@@ -191,13 +191,13 @@ class Runtime(Context):
 
     def wait_until_closed(self) -> None:
         """The watchdog ends the job if some rank never comes."""
-        began = time.monotonic()
-        while not self.watchdog.closed.is_set():
+        # Not a wait for the event: from 3.15 on, Python refuses to wait for a lock as it shuts down.
+        for _ in polling():
+            if self.watchdog.closed.is_set():
+                return
             if not self.watchdog.threaded:
                 self.progress.sweep()
             self.watchdog.tick()
-            # Not a wait for the event: from 3.15 on, Python refuses to wait for a lock as it shuts down.
-            time.sleep(min(0.02, 0.0002 + (time.monotonic() - began) / 20))
 
     def on_closed(self, clean: bool) -> None:
         self.progress.stop()

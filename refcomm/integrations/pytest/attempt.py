@@ -10,9 +10,10 @@ from typing import Any
 import pytest
 
 from refcomm.integrations.pytest.job import Job
-from refcomm.integrations.pytest.stream import polling
+from refcomm.integrations.pytest.stream import LONGEST_PAUSE
 from refcomm.integrations.pytest.verdicts import STALL_AGE
 from refcomm.records.model import Json
+from refcomm.runtime.polling import poll, polling
 
 # Once a rank has failed, the others have so long to fail too, or to come to a call that waits.
 _AFTER_A_FAILURE = 5.0
@@ -44,7 +45,7 @@ class Attempt:
 
     def follow(self, timeout: float, meanwhile: Callable[[], object]) -> None:
         next_look = 2 * STALL_AGE
-        for waited in polling():
+        for waited in polling(LONGEST_PAUSE):
             status = self._job.status
             self._read()
             meanwhile()
@@ -132,7 +133,7 @@ class Attempt:
         self._job.log.text()
         self._job.ask_for_stacks()
         # The monitor prints once it has the stacks.
-        next(waited for waited in polling() if waited > _FOR_STACKS or self._job.log.text())
+        poll(self._job.log.text, _FOR_STACKS)
         self.verdicts.append(self._records.overdue(timeout, self._through()))
 
 

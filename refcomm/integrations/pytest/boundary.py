@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from refcomm.analysis.finding import ERRORS
-from refcomm.integrations.pytest.stream import Outbox, polling
+from refcomm.integrations.pytest.stream import LONGEST_PAUSE, Outbox
 from refcomm.records.model import Json
+from refcomm.runtime.installation import shared_memory_files
 from refcomm.runtime.interception import Interception
+from refcomm.runtime.polling import poll
 from refcomm.runtime.world import current
 from refcomm.transports.patching import Method, original, patch_round
 from refcomm.transports.startup import start_mpi
@@ -47,20 +48,14 @@ class Boundary:
             self._with_messages.add(group.counters.name)
 
     def introduction(self) -> Json:
-        maps = Path("/proc/self/maps").read_text(errors="replace")
-        files = {line.split()[-1] for line in maps.splitlines()}
-        of_mpi = [
-            path for path in files if path.startswith(("/dev/shm/mpich_", "/dev/shm/sm_segment", "/dev/shm/vader_"))
-        ]
-        return {"rank": self._session.rank, "size": len(self._session.hosts), "shared_files": of_mpi}
+        return {"rank": self._session.rank, "size": len(self._session.hosts), "shared_files": shared_memory_files()}
 
     def meet(self) -> None:
         """The controller is told first, since only it can see that another rank will never come."""
         self._events.send({"meets": {"has_threads": count_user_threads() > 1}})
         if self._mpi.Is_finalized():
             raise RuntimeError("the test has finalized MPI, which its ranks still need")
-        barrier = self._session.meet()
-        next(filter(None, (barrier.Test() for _ in polling())))
+        poll(self._session.meet().Test, longest_pause=LONGEST_PAUSE)
 
     def review(self) -> Json:
         """Reading the records is too slow for every test, so this says whether they may have more to show."""

@@ -14,10 +14,11 @@ from pathlib import Path
 
 from refcomm.integrations.pytest import launcher
 from refcomm.integrations.pytest.launcher import LaunchError
-from refcomm.integrations.pytest.stream import Outbox, Stream, polling
+from refcomm.integrations.pytest.stream import LONGEST_PAUSE, Outbox, Stream
 from refcomm.integrations.pytest.verdicts import Records
 from refcomm.records.model import Json
 from refcomm.records.processes import descendants
+from refcomm.runtime.polling import polling
 
 _LAUNCHER_PATIENCE = 3.0
 _LOGS_SHOWN, _LINES_IN_A_LOG = 2, 60
@@ -66,7 +67,7 @@ class Job:
         return self._launcher.poll()
 
     def wait_until_ready(self, limit: float) -> None:
-        for waited in polling():
+        for waited in polling(LONGEST_PAUSE):
             has_ended = self.status is not None
             self._greet()
             ready = [process for process in self._processes.values() if process.is_ready]
@@ -134,7 +135,6 @@ class Job:
                 self._launcher.wait()
         # An MPI that is killed leaves these behind.
         for process in self._processes.values():
-            for path in (
-                process.hello.get("shared_files", ()) if process.hello.get("host") == socket.gethostname() else ()
-            ):
-                Path(path).unlink(missing_ok=True)
+            if process.hello.get("host") == socket.gethostname():
+                for path in process.hello.get("shared_files", ()):
+                    Path(path).unlink(missing_ok=True)

@@ -20,8 +20,9 @@ from refcomm.errors import DistError
 from refcomm.integrations.pytest import coverage_data
 from refcomm.integrations.pytest.boundary import Boundary
 from refcomm.integrations.pytest.cases import case_of, key_of
-from refcomm.integrations.pytest.stream import Outbox, Stream, polling
+from refcomm.integrations.pytest.stream import LONGEST_PAUSE, Outbox, Stream
 from refcomm.records.model import Json
+from refcomm.runtime.polling import poll
 from refcomm.tracker.sites import is_own
 from refcomm.watchdog.threads import own_threads
 
@@ -98,7 +99,7 @@ class Rank:
         self._events.send({"hello": hello, "ready": True})
         commands = Stream(self._folder / "commands")
         while True:
-            for command in next(filter(None, (commands.receive() for _ in polling()))):
+            for command in poll(commands.receive, longest_pause=LONGEST_PAUSE):
                 if "stop" in command:
                     # The controller has reported the failures, so the status is free to say how the exit went.
                     session.testsfailed = 0

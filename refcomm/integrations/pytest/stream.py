@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from time import monotonic, sleep
 from typing import Any
 
 from refcomm.records.model import Json
 
-_LONGEST_PAUSE = 0.004
+# Between two looks at a file. Each test waits for several such messages.
+LONGEST_PAUSE = 0.004
 
 
 class Outbox:
@@ -57,11 +57,3 @@ class Stream:
         data = data[: data.rfind(b"\n") + 1] if whole_lines else data
         self._position += len(data)
         return data
-
-
-def polling() -> Iterator[float]:
-    """The seconds since it began, with pauses that are short against those."""
-    began = monotonic()
-    while True:
-        yield (waited := monotonic() - began)
-        sleep(min(_LONGEST_PAUSE, 0.0003 + waited / 20))

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 import pickle
 import threading
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -15,13 +14,13 @@ import torch.distributed as dist
 from refcomm.core.group import Group
 from refcomm.core.progress import keep_for_ever
 from refcomm.integrations.torch.errors import DistStoreError
+from refcomm.runtime.polling import poll
 from refcomm.runtime.world import current
 
 if TYPE_CHECKING:
     from mpi4py import MPI
 
 _QUESTION = 0
-_LONGEST_NAP = 0.02
 
 
 class MpiStore(dist.Store):  # type: ignore[misc]
@@ -77,7 +76,7 @@ class MpiStore(dist.Store):  # type: ignore[misc]
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         limit = self._limit(timeout)
-        if not _poll(lambda: self.check(keys), limit):
+        if not poll(lambda: self.check(keys), limit):
             lacking = ", ".join(map(repr, self._ask("lacking", list(keys)) or keys))
             raise DistStoreError(f"wait timeout: rank {self._group.rank} waited {limit:g} s for the key {lacking}")
 
@@ -106,7 +105,7 @@ class MpiStore(dist.Store):  # type: ignore[misc]
         sent = self._comm.isend((tag, question), 0, _QUESTION)
         # A store's timeout may be too short for a round trip, so it is the group's that bounds one.
         limit = self._group.counters.timeout
-        message = _poll(lambda: self._comm.improbe(0, tag), limit)
+        message = poll(lambda: self._comm.improbe(0, tag), limit)
         if message is None:
             keep_for_ever(sent)
             raise DistStoreError(f"rank 0, which keeps the store, has not answered for {limit:g} s", [0])
@@ -193,11 +192,3 @@ class _Table:
 
 def _bytes(value: str | bytes) -> bytes:
     return value.encode() if isinstance(value, str) else bytes(memoryview(value))
-
-
-def _poll(attempt: Callable[[], Any], limit: float) -> Any:
-    """The first true result, or the last one when time is up."""
-    began = time.monotonic()
-    while not (result := attempt()) and (waited := time.monotonic() - began) < limit:
-        time.sleep(min(0.0001 + waited / 10, _LONGEST_NAP))
-    return result

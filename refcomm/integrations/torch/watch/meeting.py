@@ -11,7 +11,11 @@ from typing import Any
 
 from torch.distributed import PrefixStore, Store
 
+from refcomm.runtime.polling import poll
+
 _LEADER = "refcomm/leader"
+# One store answers every rank.
+_LONGEST_PAUSE = 0.25
 
 
 class CalledOff(Exception):
@@ -69,8 +73,5 @@ class Meeting:
 
     def _until(self, condition: Callable[[], object]) -> None:
         """The store's own wait would log an error at its timeout, and could not be interrupted."""
-        began = time.monotonic()
-        while not condition():
-            if (now := time.monotonic()) > self._deadline:
-                raise CalledOff
-            time.sleep(min(0.25, 0.0002 + (now - began) / 20))
+        if not poll(condition, self._deadline - time.monotonic(), _LONGEST_PAUSE):
+            raise CalledOff
