@@ -5,21 +5,35 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from zlib import crc32
 
 from refcomm.records import processes
 
-# Each launcher's variables for the rank, the world's size and the host's share. The first that is set is the innermost.
-_TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
-_LAUNCHERS = (
-    _TORCHRUN,
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_GTIDS"),
-    ("PMI_RANK", "PMI_SIZE", ""),
-    ("PMIX_RANK", "", ""),
+
+class Launcher(NamedTuple):
+    """The variables in which a launcher gives the rank, the world's size and the host's share, if it does."""
+
+    name: str
+    rank: str
+    size: str = ""
+    local_size: str = ""
+
+
+_TORCHRUN = Launcher("torchrun", "RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+_PMI = Launcher("a PMI launcher (MPICH's mpiexec, or srun --mpi=pmi2)", "PMI_RANK", "PMI_SIZE")
+# The first whose variables are set is the innermost. SLURM_NTASKS is not among them: a batch script sees it too.
+_MPI_LAUNCHERS = (
+    Launcher("Open MPI's mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    _PMI._replace(local_size="MPI_LOCALNRANKS"),
+    Launcher("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_GTIDS"),
 )
+_LAUNCHERS = (_TORCHRUN, *_MPI_LAUNCHERS, _PMI, Launcher("a PMIx launcher", "PMIX_RANK"))
+
+
+def mpi_launcher(environ: Mapping[str, str]) -> Launcher | None:
+    """The innermost of MPI's launchers that says how many tasks it has started."""
+    return next((launcher for launcher in _MPI_LAUNCHERS if environ.get(launcher.size, "").isdecimal()), None)
 
 
 @dataclass
@@ -46,7 +60,7 @@ class Placement:
 
     @property
     def is_torchrun(self) -> bool:
-        return self.variable == _TORCHRUN[0]
+        return self.variable == _TORCHRUN.rank
 
     @property
     def is_one_host(self) -> bool:
@@ -55,7 +69,7 @@ class Placement:
 
 def find_placement(environ: Mapping[str, str] = os.environ) -> Placement:
     # Scripts and refcomm's own backend set torchrun's variables too.
-    for names in _LAUNCHERS["TORCHELASTIC_RUN_ID" not in environ :]:
+    for _, *names in _LAUNCHERS["TORCHELASTIC_RUN_ID" not in environ :]:
         rank, size, local = (environ.get(name, "") if name else "0" for name in names)
         local = str(len(local.split(","))) if local and names[2] == "SLURM_GTIDS" else local
         if rank.isdecimal() and size.isdecimal() and local.isdecimal():

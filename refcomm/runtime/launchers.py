@@ -1,4 +1,7 @@
-"""Finds the launch in which several processes were meant to be ranks, and MPI sees each of them alone."""
+"""Reads and clears what launchers put in a process's environment.
+
+It also finds a split world: several processes were started as ranks, and MPI sees each of them alone.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from refcomm.errors import DistBackendError
+from refcomm.monitor.placement import mpi_launcher
 from refcomm.records.processes import children
 
-# What each of MPI's launchers tells its tasks. SLURM_NTASKS is not among them: a batch script sees it too.
-LAUNCHERS = (
-    ("OMPI_COMM_WORLD_SIZE", "Open MPI's mpirun"),
-    ("PMI_SIZE", "a PMI launcher (MPICH's mpiexec, or srun --mpi=pmi2)"),
-    ("SLURM_STEP_NUM_TASKS", "srun"),
-)
 _SIBLINGS_PATIENCE = 10
 # A launcher's children inherit the variables of the scheduler that it runs under, so schedulers come last.
 _LOCAL_RANKS = (
@@ -93,25 +91,19 @@ def split_world_problem(vendor: str, environ: Mapping[str, str]) -> str | None:
     """For a process that MPI says is alone: what went wrong, if its launcher started several."""
     # PyTorch's launchers come first, since one of MPI's may have started a single one of them.
     if (size := environ.get("WORLD_SIZE", "")).isdecimal() and int(size) > 1 and "RANK" in environ:
-        launcher = "torchrun" if "TORCHELASTIC_RUN_ID" in environ else "a launcher such as torchrun or accelerate"
-        return _advice(f"{launcher} started {size} processes (WORLD_SIZE={size})", vendor, int(size))
-    for variable, launcher in LAUNCHERS:
-        tasks = environ.get(variable, "")
-        if not tasks.isdecimal():
-            continue
-        # The first that is set is the innermost launcher; the others are inherited.
-        if int(tasks) < 2:
-            return None
-        if "SLURM_STEP_NUM_TASKS" in environ and variable != "OMPI_COMM_WORLD_SIZE":
-            option = "pmix" if vendor == "Open MPI" else "pmi2"
-            fix = f"srun's --mpi does not suit this MPI; try `srun --mpi={option}`"
-        else:
-            fix = "the launcher is not from the MPI that mpi4py loaded; use the mpirun that came with that one"
-        return (
-            f"{launcher} started {tasks} tasks ({variable}={tasks}), but {vendor} sees a world of one, "
-            f"so each task would run alone.\n  Likely cause: {fix}."
-        )
-    return None
+        starter = "torchrun" if "TORCHELASTIC_RUN_ID" in environ else "a launcher such as torchrun or accelerate"
+        return _advice(f"{starter} started {size} processes (WORLD_SIZE={size})", vendor, int(size))
+    if (launcher := mpi_launcher(environ)) is None or int(tasks := environ[launcher.size]) < 2:
+        return None
+    if "SLURM_STEP_NUM_TASKS" in environ and launcher.size != "OMPI_COMM_WORLD_SIZE":
+        option = "pmix" if vendor == "Open MPI" else "pmi2"
+        fix = f"srun's --mpi does not suit this MPI; try `srun --mpi={option}`"
+    else:
+        fix = "the launcher is not from the MPI that mpi4py loaded; use the mpirun that came with that one"
+    return (
+        f"{launcher.name} started {tasks} tasks ({launcher.size}={tasks}), but {vendor} sees a world of one, "
+        f"so each task would run alone.\n  Likely cause: {fix}."
+    )
 
 
 def _advice(what: str, vendor: str, size: int = -1) -> str:
