@@ -51,19 +51,19 @@ class Audit:
         self._compare_collectives()
         self._compare_messages()
 
-    def _exchange(self, parcels: dict[int, list[Any]]) -> Iterator[tuple[int, Any]]:
-        arrived = self._comm.alltoall([parcels.get(rank, []) for rank in range(self._comm.Get_size())])
+    def _exchange(self, outgoing: dict[int, list[Any]]) -> Iterator[tuple[int, Any]]:
+        arrived = self._comm.alltoall([outgoing.get(rank, []) for rank in range(self._comm.Get_size())])
         return ((sender, item) for sender, items in enumerate(arrived) for item in items)
 
     def _compare_collectives(self) -> None:
-        parcels = defaultdict(list)
+        outgoing = defaultdict(list)
         for name, group in self._groups.items():
             history = group.history
             lines = group.counters.lines.pages(group.counters.collectives)
             summary = _Summary(history.calls, history.last_meeting, group.is_uncertain, history.pages, lines)
-            parcels[group.counters.ranks[0]].append((name, summary))
+            outgoing[group.counters.ranks[0]].append((name, summary))
         summaries: dict[str, dict[int, _Summary]] = defaultdict(dict)
-        for sender, (name, summary) in self._exchange(parcels):
+        for sender, (name, summary) in self._exchange(outgoing):
             summaries[name][sender] = summary
         suspects = [(name, page) for name, views in summaries.items() for page in self._suspect_pages(name, views)]
 
@@ -158,12 +158,12 @@ class Audit:
             self.misuses.append(Finding("misuse", culprits, message, group=group, where=where, differs="order"))
 
     def _compare_messages(self) -> None:
-        parcels = defaultdict(list)
+        outgoing = defaultdict(list)
         for name, group in self._groups.items():
             for (rank, tag), flow in group.outbound.items():
                 if set(flow.totals) != {transfers.RAW}:
-                    parcels[group.peers[rank]].append((name, tag, flow))
-        for sender, (name, tag, sent) in self._exchange(parcels):
+                    outgoing[group.peers[rank]].append((name, tag, flow))
+        for sender, (name, tag, sent) in self._exchange(outgoing):
             known = self._groups.get(name)
             received = known and known.inbound.get((known.peers.index(sender), tag))
             for one, other in _paired_runs(sent, received) if received else ():

@@ -85,7 +85,7 @@ def begin_among_members(
 ) -> Callable[[Any], None]:
     """Only the members call Create_group, so it is the new group's first call and none of the parent's.
 
-    Returns what is to be given the new communicator, or None if the call fails.
+    Returns the function that ends the call. That takes the new communicator, or None if the call has failed.
     """
     groups, end = interceptor.groups, interceptor.tracker.end
     parent = groups.by_handle.get(handle)

@@ -1,32 +1,32 @@
-"""Tracks sends, receives and probes."""
+"""Tracks sends and receives.
+
+Each wrapper looks its call up in place, since a shared function would add to the cost of every message.
+"""
 
 from __future__ import annotations
 
-import os
 from functools import partial
 from pickle import PicklingError
 from sys import _getframe
 from threading import get_ident
-from types import FrameType
 from typing import Any
 
-import mpi4py
 from mpi4py import MPI
 from numpy import ndarray
 
 from refcomm.integrations.mpi4py.calls import KnownCall, TrackedCall
 from refcomm.integrations.mpi4py.datatypes import type_key
 from refcomm.integrations.mpi4py.inspector import Inspector
-from refcomm.integrations.mpi4py.interceptor import Interceptor, caller
+from refcomm.integrations.mpi4py.interceptor import Interceptor
 from refcomm.integrations.mpi4py.message_buffers import inspect_message
 from refcomm.integrations.mpi4py.pending import PendingRequests
+from refcomm.integrations.mpi4py.strict_send import synchronous
 from refcomm.records.layout import BLOCKED, RECV, SEND, UNWATCHED
-from refcomm.transports.patching import Method, original, patch, renamed
+from refcomm.transports.patching import Method, patch, renamed
 
 _ANY_SOURCE, _ANY_TAG, _Status = MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.Status
 # The communicator is not tracked, the call is new, or it has no caller.
 _MISSES = (KeyError, ValueError)
-_SYNCHRONOUS = {"Send": "Ssend", "send": "ssend", "Isend": "Issend", "isend": "issend", "Send_init": "Ssend_init"}
 _REFUSALS = (
     AttributeError,
     BufferError,
@@ -37,7 +37,6 @@ _REFUSALS = (
     ValueError,
     MPI.Exception,
 )
-_PKL5 = os.path.join(os.path.dirname(mpi4py.__file__), "util", "pkl5.py")
 
 
 def install(interceptor: Interceptor, pending: PendingRequests, inspector: Inspector | None, strict_send: bool) -> None:
@@ -53,10 +52,6 @@ def install(interceptor: Interceptor, pending: PendingRequests, inspector: Inspe
     patch(MPI.Comm, "Recv_init", wrap.persistent_receive)
     for name in ("Sendrecv", "sendrecv", "Isendrecv", "Sendrecv_replace", "Isendrecv_replace"):
         patch(MPI.Comm, name, wrap.exchange)
-    for name in ("Probe", "Iprobe", "Mprobe", "Improbe"):
-        for spelling in (name, name.lower()):
-            patch(MPI.Comm, spelling, wrap.probe, "m" in name.lower())
-            patch(MPI.Message, spelling, wrap.probe_for_message)
 
 
 class _MessageWrappers:
@@ -279,49 +274,6 @@ class _MessageWrappers:
 
         return one_buffer if replaces else renamed(two_buffers, data="sendobj" if pickles else "sendbuf")
 
-    def probe(self, method: Method, takes: bool) -> Method:
-        """A matched probe takes its message, and so counts as the receive."""
-        name = method.__name__
-
-        def probe(comm: Any, source: Any = _ANY_SOURCE, tag: Any = _ANY_TAG, status: Any = None) -> Any:
-            return self._probe(name, takes, comm, method, (comm,), source, tag, status)
-
-        return probe
-
-    def probe_for_message(self, method: Method) -> Method:
-        name = f"Message.{method.__name__}"
-
-        def probe(cls: type, comm: Any, source: Any = _ANY_SOURCE, tag: Any = _ANY_TAG, status: Any = None) -> Any:
-            return self._probe(name, True, comm, method, (cls, comm), source, tag, status)
-
-        return probe
-
-    def _probe(
-        self, name: str, takes: bool, comm: Any, method: Method, lead: Any, source: Any, tag: Any, status: Any
-    ) -> Any:
-        blocks = method.__name__[0] not in "Ii"
-        if (group := self._groups.get(getattr(comm, "handle", -1))) is None:
-            return self._untracked(name, blocks, method, *lead, source, tag, status)
-        plan = self._interceptor.plan_message(group, BLOCKED, RECV, name, None)
-        if takes and status is None:
-            status = MPI.Status()
-        if not blocks and not (result := method(*lead, source, tag, status)):
-            self._pending.note_vain_probe(plan, source, tag)
-            return result
-        entry = self._pending.begin_probe(plan, source, tag)
-        try:
-            if blocks:
-                result = method(*lead, source, tag, status)
-        except BaseException:
-            if entry:
-                self._tracker.end(entry, failed=True)
-            raise
-        if entry and takes:
-            entry.finish(status)
-        elif entry:
-            self._tracker.end(entry)
-        return result
-
     def _plan(self, comm: Any, mode: int, kind: int, name: str, dtype: Any, *more: Any) -> KnownCall | None:
         """None for a communicator that is not tracked."""
         group = self._groups.get(comm.handle)
@@ -337,19 +289,11 @@ class _MessageWrappers:
             self._pending.verifiers[request.handle] = partial(verify, name != "Bsend_init")
         return request
 
+    def _strict(self, method: Method) -> Method:
+        return synchronous(method, self._groups) if self._strict_send else method
+
     def _untracked(self, name: str, blocks: bool, method: Method, *args: Any) -> Any:
         return self._interceptor.unseen(name, method, args, {}) if blocks else method(*args)
-
-    def _strict(self, method: Method) -> Method:
-        if not self._strict_send or method.__name__ not in _SYNCHRONOUS:
-            return method
-        synchronous = original(MPI.Comm, _SYNCHRONOUS[method.__name__])
-
-        def send(comm: Any, *args: Any) -> Any:
-            standard = comm.handle not in self._groups or _has_more_parts(caller(2))
-            return (method if standard else synchronous)(comm, *args)
-
-        return send
 
 
 def _in_one_form(method: Method, posts: bool, replaces: bool) -> Method:
@@ -366,11 +310,3 @@ def _in_one_form(method: Method, posts: bool, replaces: bool) -> Method:
 def _requiring_a_buffer(receive: Method) -> Method:
     receive.__defaults__ = (receive.__defaults__ or ())[1:]
     return receive
-
-
-def _has_more_parts(frame: FrameType) -> bool:
-    """pkl5 sends an object as several messages, and its matched probe receives none until all have come."""
-    if frame.f_code.co_filename != _PKL5 or frame.f_code.co_name != "_send_raw":
-        return False
-    names = frame.f_locals
-    return "bigmpi" not in names or any(names.get("sbuf") is not last for last in names.get("bufs", ())[-1:])

@@ -14,16 +14,13 @@ from mpi4py import MPI
 
 from refcomm.integrations.mpi4py.calls import KnownCall, TrackedCall
 from refcomm.integrations.mpi4py.communicators import Communicator
-from refcomm.integrations.mpi4py.history import PeerAndTag
 from refcomm.records.frames import place
 from refcomm.records.layout import RECV, SEND
 from refcomm.records.model import Json
-from refcomm.tracker.entries import CallRecord
 from refcomm.transports.patching import original
 from refcomm.verify.loans import Loan
 
 _MANY = 1024
-_PROBES_FOLLOWED = 64
 _UNSTARTED_LISTED = 32
 # About 15 MB. Only a program that holds on to this many requests without waiting for them gets there.
 _SET_ASIDE_KEPT = 100_000
@@ -54,8 +51,6 @@ class PendingRequests:
         self._freed_unstarted: list[Json] = []
         # Under a check, what is to come before each start.
         self.verifiers: dict[int, Callable[[], Loan | None]] = {}
-        # For each kind of probe that the program repeats in vain, the entry that shows it polling.
-        self._probes: dict[tuple[KnownCall, PeerAndTag], TrackedCall] = {}
         # For each thread that waits for any of several requests, how many more than one those are.
         self.alternatives: dict[int, int] = {}
 
@@ -171,28 +166,6 @@ class PendingRequests:
 
     def never_started(self) -> list[Json]:
         return [*self._freed_unstarted, *self.unstarted.copy().values()][-_UNSTARTED_LISTED:]
-
-    def note_vain_probe(self, plan: KnownCall, source: Any, tag: Any) -> None:
-        """A loop of probes is one entry, which is polled for as long as the loop goes on."""
-        if (channel := plan.address(source, tag)) is None:
-            return
-        entry = self._probes.get((plan, channel))
-        if entry is None:
-            if len(self._probes) >= _PROBES_FOLLOWED or (entry := plan.begin_message(source, tag)) is None:
-                return
-            self._probes[plan, channel] = entry
-        entry.note_poll()
-
-    def begin_probe(self, plan: KnownCall, source: Any, tag: Any) -> TrackedCall | None:
-        """For a probe that blocks, or has found a message and so ends its loop."""
-        if (channel := plan.address(source, tag)) and (polled := self._probes.pop((plan, channel), None)):
-            plan.tracker.end(polled)
-        return plan.begin_message(source, tag)
-
-    def stop_probing(self, entry: CallRecord) -> None:
-        for key, kept in self._probes.copy().items():
-            if kept is entry and self._probes.pop(key, None) is not None:
-                kept.plan.tracker.end(kept)
 
     def never_waited_for(self) -> Counter[tuple[str, bytes]]:
         """How many requests of each operation and line. A compiled library may yet wait for its own."""

@@ -16,6 +16,7 @@ from refcomm.integrations.mpi4py.inspector import Inspector
 from refcomm.integrations.mpi4py.interceptor import Interceptor
 from refcomm.integrations.mpi4py.leaks import Leaks
 from refcomm.integrations.mpi4py.pending import PendingRequests
+from refcomm.integrations.mpi4py.probes import Probes
 from refcomm.integrations.mpi4py.review import Review
 from refcomm.integrations.mpi4py.window_sizes import WindowSizes
 from refcomm.integrations.mpi4py.windows import Windows
@@ -52,6 +53,7 @@ class Session(Interception):
         launch.team.close()
         self.interceptor = Interceptor(self.tracker, settings.timeout, "lines" in settings.verify)
         self.pending = PendingRequests()
+        self.probes = Probes()
         self.windows = Windows(self.interceptor, self.pending, self.end_job)
         self.check = CallCheck(self.end_job) if settings.check else None
         self.inspector = Inspector(self) if settings.suspects else None
@@ -80,7 +82,7 @@ class Session(Interception):
         return {"unstarted": self.pending.never_started()}
 
     def give_up_on(self, entry: CallRecord) -> None:
-        self.pending.stop_probing(entry)
+        self.probes.end_loop(entry)
 
     def go_on_alone(self) -> None:
         self.log.go_on_alone()

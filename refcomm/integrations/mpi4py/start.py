@@ -95,9 +95,10 @@ class Starter:
             collectives,
             creation,
             finalized,
-            lone_buffers,
             messages,
             one_sided,
+            other_buffers,
+            probes,
             requests,
             unseen,
             windows,
@@ -114,12 +115,13 @@ class Starter:
         collectives.install(interceptor, pending, session.check, session.inspector)
         creation.install(interceptor, pending, session.check)
         messages.install(interceptor, pending, session.inspector, self._flags["strict_send"])
+        probes.install(interceptor, session.probes)
         requests.install(interceptor, pending)
         sizes = session.window_sizes if session.inspector else None
         windows.install(interceptor, session.windows, session.check, sizes)
         if session.inspector:
             one_sided.install(session, session.inspector)
-            lone_buffers.install(session, session.inspector)
+            other_buffers.install(session, session.inspector)
         unseen.install(interceptor)
         if self._flags["leaks"]:
             session.leaks.install()

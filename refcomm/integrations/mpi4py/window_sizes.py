@@ -14,7 +14,7 @@ from refcomm.integrations.mpi4py.communicators import Communicator
 from refcomm.transports.patching import original
 
 # Each rank sends to every other.
-MAX_RANKS = 1024
+_MAX_RANKS = 1024
 _TAG = 1
 
 
@@ -39,7 +39,7 @@ class WindowSizes:
     def announce(self, parent: Communicator, name: str, own: Exposed) -> None:
         """Before the window is made, so that this has arrived by the time that anyone can use it."""
         self._sending = [request for request in self._sending if not self._test(request)]
-        for peer in parent.peers if len(parent.peers) <= MAX_RANKS else ():
+        for peer in parent.peers if len(parent.peers) <= _MAX_RANKS else ():
             self._sending.append(self._send(self._comm, (name, self._comm.rank, *own), peer, _TAG))
             self._sent[peer] += 1
         self._collect()

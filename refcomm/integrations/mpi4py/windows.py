@@ -16,6 +16,7 @@ from refcomm.integrations.mpi4py.communicators import Communicator, global_ranks
 from refcomm.integrations.mpi4py.datatypes import own_element
 from refcomm.integrations.mpi4py.descriptions import Description
 from refcomm.integrations.mpi4py.epochs import EVERY_RANK, Ending, Epochs
+from refcomm.integrations.mpi4py.file_calls import BLOCKING_ON_A_FILE
 from refcomm.integrations.mpi4py.files import FileNotes
 from refcomm.integrations.mpi4py.inspector import NOT_UNDERSTOOD
 from refcomm.integrations.mpi4py.interceptor import Interceptor
@@ -29,15 +30,12 @@ from refcomm.transports.patching import Method, patch
 
 # The calls that make one, each with the place of its communicator among mpi4py's arguments.
 _CONSTRUCTORS = {"Win.Create": 3, "Win.Allocate": 3, "Win.Allocate_shared": 3, "Win.Create_dynamic": 1, "File.Open": 0}
-_FORMS = ("all", "at_all", "ordered")
-COLLECTIVES = (
-    *("Win.Fence", "Win.Free"),
-    *(f"File.{name}" for name in ("Close", "Set_size", "Preallocate", "Set_view", "Set_atomicity", "Sync")),
-    "File.Seek_shared",
-    *(f"File.{verb}_{form}{half}" for verb in ("Read", "Write") for form in _FORMS for half in ("", "_begin", "_end")),
-    *(f"File.{verb}_{form}" for verb in ("Iread", "Iwrite") for form in _FORMS[:2]),
-)
 _DESTRUCTORS = ("Win.Free", "File.Close")
+_COLLECTIVES = (
+    "Win.Fence",
+    *_DESTRUCTORS,
+    *(f"File.{name}" for name in (*BLOCKING_ON_A_FILE, "Iread_all", "Iread_at_all", "Iwrite_all", "Iwrite_at_all")),
+)
 
 
 def _ranks(group: Any) -> tuple[int, ...]:
@@ -212,7 +210,7 @@ def install(interceptor: Interceptor, windows: Windows, check: CallCheck | None,
 
         return wrapper
 
-    for names, wrap in ((_CONSTRUCTORS, constructor), (COLLECTIVES, collective), (_EPOCH_CALLS, epoch_call)):
+    for names, wrap in ((_CONSTRUCTORS, constructor), (_COLLECTIVES, collective), (_EPOCH_CALLS, epoch_call)):
         for name in names:
             cls, method = name.split(".")
             patch(getattr(MPI, cls), method, wrap, name)

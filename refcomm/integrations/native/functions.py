@@ -6,6 +6,8 @@ large-count form. A file's handle is a pointer in every MPI. Arguments at the en
 
 from __future__ import annotations
 
+from refcomm.integrations.mpi4py.file_calls import BLOCKING_ON_A_FILE
+
 # The blocking forms. Those that make a request take its address last.
 COLLECTIVES = {
     "Barrier": "h",
@@ -44,16 +46,9 @@ WINDOW_CONSTRUCTORS = {
     "Win_create_dynamic": (1, "hhp"),
     "File_open": (0, "hpihp"),
 }
-_FORMS = ("all", "at_all", "ordered")
 # The first argument is the file. Those that make a request take its address last.
 FILE_COLLECTIVES = {
-    **{f"File_{name}": "p" for name in ("set_size", "preallocate", "set_view", "set_atomicity", "sync", "seek_shared")},
-    **{
-        f"File_{verb}_{form}{half}": "p"
-        for verb in ("read", "write")
-        for form in _FORMS
-        for half in ("", "_begin", "_end")
-    },
+    **{f"File_{name.lower()}": "p" for name in BLOCKING_ON_A_FILE},
     **dict.fromkeys(("File_iread_all", "File_iwrite_all"), "ppnhp"),
     **dict.fromkeys(("File_iread_at_all", "File_iwrite_at_all"), "pppnhp"),
 }

@@ -1,4 +1,4 @@
-"""A gate stands in for a C function. It tells Python of the call before and after, and makes the call itself.
+"""A gate is a trampoline to a C function. It tells Python of the call before and after, and makes the call itself.
 
 So whatever Python does, the function gets the caller's arguments, with the GIL as the caller had it, and the caller
 gets the function's result. Gates are never freed, since a library may keep one's address until the process ends.

@@ -111,12 +111,12 @@ def _probe(blocks: bool, takes: bool, call: Call) -> Before:
         if (group := session.interceptor.groups.by_handle.get(comm & UNSIGNED)) is None:
             return call.unseen(blocks)
         known = plan(group, 0, 0)
-        begun = session.pending.begin_probe(known, source, tag) if blocks else None
+        begun = session.probes.begin(known, source, tag) if blocks else None
 
         def after(error: int) -> None:
             if not blocks and (error or not read_int(outputs[0])):
-                session.pending.note_vain_probe(known, source, tag)
-            elif entry := begun if blocks else session.pending.begin_probe(known, source, tag):
+                session.probes.note_nothing_found(known, source, tag)
+            elif entry := begun if blocks else session.probes.begin(known, source, tag):
                 if takes:
                     _end(entry, outputs[-1], error)
                 else:

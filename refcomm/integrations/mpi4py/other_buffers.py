@@ -1,4 +1,4 @@
-"""Guards the calls that take one buffer and get no entry for it: those on files and on matched messages."""
+"""Guards the calls that take one buffer and get no entry for it: on files, on matched messages, and Reduce_local."""
 
 from __future__ import annotations
 
