@@ -18,6 +18,7 @@ from refcomm.monitor.connection import FINALIZING
 from refcomm.ranks import fold
 from refcomm.records.model import Json
 from refcomm.runtime.departures import departures
+from refcomm.runtime.polling import poll
 from refcomm.runtime.signals import Signals
 from refcomm.runtime.teardown import after_exit_handlers, after_finalizers
 from refcomm.tracker.exceptions import uncaught, while_handling
@@ -26,6 +27,9 @@ from refcomm.watchdog.last_words import refcomms_error
 from refcomm.watchdog.link import link
 from refcomm.watchdog.termination import abort_job, fail_at_exit, flush_output
 from refcomm.watchdog.watchdog import Watchdog
+
+# An earlier run stays open for longer if it has ranks that did not join the next.
+_CLOSING_PATIENCE = 5.0
 
 
 class Participant(Protocol):
@@ -143,6 +147,7 @@ class Lifecycle:
             return
         flush_output()
         with self._aborting_on_error():
+            self._let_earlier_runs_close()
             for runtime in self._runtimes:
                 runtime.go_on_alone()
         # Nothing of refcomm's may keep the program's objects from being finalized.
@@ -150,6 +155,11 @@ class Lifecycle:
         if self._signals is not None:
             self._signals.outlast_python()
         after_finalizers(self._finish_process)
+
+    def _let_earlier_runs_close(self) -> None:
+        """A peer's thread may be inside a collective step of the closing, and needs this rank's thread to join it."""
+        closing = [runtime.watchdog for runtime in self._runtimes[:-1] if runtime.watchdog.threaded]
+        poll(lambda: all(watchdog.closed.is_set() for watchdog in closing), _CLOSING_PATIENCE)
 
     def _finish_process(self) -> None:
         if not self._mpi.Is_finalized():

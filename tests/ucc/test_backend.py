@@ -76,3 +76,37 @@ def test_the_docs_print_the_table():
     assert printed == {
         (memory, dtype, op) for memory, dtypes in TABLE.items() for dtype, ops in dtypes.items() for op in ops
     }
+
+
+SLOW_TO_SEE_THE_CLOSE = """
+import time
+import refcomm as dist
+from refcomm.transports.channel import MpiChannel
+
+class Second:
+    def __init__(self):
+        self.end = time.monotonic() + 1
+
+    def Test(self):
+        return time.monotonic() > self.end
+
+def close_late(*arguments, close=MpiChannel.close_with_peers):
+    MpiChannel.close_with_peers = close
+    for number, request in enumerate(close(*arguments)):
+        yield request
+        # The barrier, after which the other rank goes on.
+        if number == 2:
+            yield Second()
+
+dist.init_process_group()
+if dist.get_rank() == 1:
+    MpiChannel.close_with_peers = close_late
+dist.destroy_process_group()
+dist.init_process_group()
+time.sleep(0.5)
+"""
+
+
+def test_a_program_may_end_while_one_rank_is_closing_an_earlier_run(tmp_path):
+    job = jobs.run(2, ["-c", SLOW_TO_SEE_THE_CLOSE], tmp_path)
+    assert (job.status, job.output) == (0, "")
