@@ -17,6 +17,9 @@ ROOT = Path(__file__).resolve().parent.parent
 LIMIT = 90
 # The suite's backend, which `make test-ucc` sets.
 BACKEND = os.environ.get("REFCOMM_BACKEND", "mpi")
+# Open MPI 5's launcher says this if it has killed a rank that was connecting to it. It may then deadlock as it exits,
+# with every rank gone, under plain mpi4py too.
+LOST_CONNECTION = "PMIX_ERR_UNREACH"
 # What keeps a job on this host, with one thread for each rank.
 ON_THIS_HOST = {
     "OMPI_MCA_pml": "ob1",
@@ -74,10 +77,13 @@ class Job:
         return self.process.returncode
 
     def wait(self, limit=LIMIT):
-        try:
-            self.process.wait(limit)
-        except subprocess.TimeoutExpired:
-            raise AssertionError(f"the job did not end within {limit} s:\n{self.output}") from None
+        deadline = time.monotonic() + limit
+        while self.process.poll() is None:
+            assert time.monotonic() < deadline, f"the job did not end within {limit} s:\n{self.output}"
+            if LOST_CONNECTION in self.output and self.processes() == [self.process.pid]:
+                self.kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(min(5, limit))
         return self
 
     def until(self, condition, limit=LIMIT):

@@ -94,8 +94,8 @@ def test_a_warning_does_not_cut_short_a_sleep_in_c(start):
 @pytest.mark.parametrize("name", ["exits_before_start_up", "fails_an_import"])
 def test_a_rank_that_ends_before_start_up_ends_the_job(start, name, way):
     job = start(name, way)
-    # Open MPI's launcher ends such a job by itself, and names the rank.
-    names_it = re.compile(r"rank 1 (has exited|died|with PID)|(@1|\]),1\]")
+    # Open MPI's launcher ends such a job by itself, and names the rank unless it fails in doing so.
+    names_it = re.compile(rf"rank 1 (has exited|died|with PID)|(@1|\]),1\]|{jobs.LOST_CONNECTION}")
     assert job.wait().status != 0 and names_it.search(job.output), job.output
     assert "rank 0 died" not in job.output
 
