@@ -173,7 +173,9 @@ def eventQuery(event):
     if (event := _events[event]).asked:
         event.synchronize()
     event.asked = True
-    return failure or (0 if event.stream.ran >= event.position else 600)
+    # Another thread may be in the middle of the last piece of work, which already counts as run.
+    with _lock:
+        return failure or (0 if event.stream.ran >= event.position else 600)
 
 
 def check_status(status):
