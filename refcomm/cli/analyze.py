@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
         document: Json = {"version": 1, "world_size": records.world_size, "calls": count_calls(records)}
         for key, listed in (("findings", findings), ("warnings", warnings)):
             document[key] = [finding.to_public_json() for finding in listed]
-        print(json.dumps(document | {"notes": records.notes} | slowness))
+        print(json.dumps(document | {"notes": records.all_notes()} | slowness))
     else:
         suspected = [f"warning: {warning.message}" for warning in warnings[:_NOTES_SHOWN]]
         print(printable(_text(folder, records, findings, suspected + summary)))
@@ -72,7 +72,8 @@ def _text(folder: Path, records: Run, findings: list[Finding], summary: list[str
             lines.append(f"... and {len(findings) - index} more; --json lists all.")
             break
         lines += own
-    notes = [f"note: {clip(note)}" for note in records.notes[:_NOTES_SHOWN]]
-    if len(records.notes) > _NOTES_SHOWN:
-        notes.append(f"note: {len(records.notes) - _NOTES_SHOWN} more; --json lists all.")
+    found = records.all_notes()
+    notes = [f"note: {clip(note)}" for note in found[:_NOTES_SHOWN]]
+    if len(found) > _NOTES_SHOWN:
+        notes.append(f"note: {len(found) - _NOTES_SHOWN} more; --json lists all.")
     return "\n".join([f"{folder}: {headline(records)}", *(lines or ["No fault found."]), *summary, *notes])

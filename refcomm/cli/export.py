@@ -35,7 +35,8 @@ def run(options: argparse.Namespace) -> int:
     except (OSError, UnreadableRun) as error:
         print(printable(f"refcomm export: {error}"), file=sys.stderr)
         return 2
-    print(printable("\n".join([f"{options.output}: {written}", *(f"note: {note}" for note in records.notes[:3])])))
+    notes = (f"note: {note}" for note in records.all_notes()[:3])
+    print(printable("\n".join([f"{options.output}: {written}", *notes])))
     return 0
 
 
@@ -54,7 +55,7 @@ def _write_perfetto(records: Run, source: Path, path: Path) -> str:
 
     timing = time_run(records, limit=None)
     records.notes += timing.notes
-    write_output(path, trace_text(timing, diagnose(records), records.notes), source, OPENING)
+    write_output(path, trace_text(timing, diagnose(records), records.all_notes()), source, OPENING)
     return f"{plural(len(timing.table), 'call')} of {len(records.records)} of {plural(records.world_size, 'rank')}"
 
 

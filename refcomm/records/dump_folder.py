@@ -18,7 +18,8 @@ _WORTH_WORKERS = 8 << 20
 _HOW_TO_GET_DUMPS = (
     "To get dumps from an NCCL job when a call times out, start it with TORCH_FR_BUFFER_SIZE=2000, "
     "TORCH_NCCL_DUMP_ON_TIMEOUT=1 and TORCH_FR_DUMP_TEMP_FILE=FOLDER/rank_.\n"
-    "Without the last, PyTorch writes them to ~/.cache/torch on each host. docs/dumps.md has other ways, and gloo's."
+    "Without the last, PyTorch writes them to ~/.cache/torch on each host. "
+    "docs/guides/dumps.md has other ways, and gloo's."
 )
 
 # For each file its table, or why it has none.

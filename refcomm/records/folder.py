@@ -113,7 +113,8 @@ def load_run(
         else:
             run.records[record.rank], paths[record.rank] = record, path
     run.records = dict(sorted(run.records.items()))
-    run.notes = skip_notes(skipped) + _damage_notes(run)
+    lacking = [rank for rank in range(run.world_size) if rank not in run.records]
+    run.notes = skip_notes(skipped) + ([f"no record of {name_ranks(lacking)}"] if lacking else [])
     _judge_presence(run, paths, (folder / CANCELLED).exists(), pulse or Pulse())
     return run
 
@@ -142,16 +143,6 @@ def skip_notes(skipped: dict[str, list[str]]) -> list[str]:
         f"skipped {names[0]}{f' and {len(names) - 1} more' if len(names) > 1 else ''}: {why}"
         for why, names in skipped.items()
     ]
-
-
-def _damage_notes(run: Run) -> list[str]:
-    damaged = defaultdict(list)
-    for rank, record in run.records.items():
-        for what in record.damage:
-            damaged[what].append(rank)
-    lacking = [rank for rank in range(run.world_size) if rank not in run.records]
-    notes = [f"no record of {name_ranks(lacking)}"] if lacking else []
-    return notes + [f"{name_ranks(ranks)}: {what}" for what, ranks in damaged.items()]
 
 
 def _judge_presence(run: Run, paths: dict[int, Path], cancelled: bool, pulse: Pulse) -> None:

@@ -1,4 +1,4 @@
-"""The bytes of a record file, shared by the writer and the reader. docs/records.md describes them."""
+"""The bytes of a record file, shared by the writer and the reader. docs/reference/records.md describes them."""
 
 from __future__ import annotations
 

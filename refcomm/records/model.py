@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from refcomm.clock import seconds_run
-from refcomm.ranks import fold, unfold
+from refcomm.ranks import fold, name_ranks, unfold
 from refcomm.records import layout
 from refcomm.records.packed import PackedEntries
 from refcomm.records.spec import Spec
@@ -258,3 +258,11 @@ class Run:
     notes: list[str] = field(default_factory=list)
     # Set if the records were made from PyTorch's dumps.
     gaps: Gaps | None = None
+
+    def all_notes(self) -> list[str]:
+        """`notes`, and the damage that has been found so far. Ask last, since most calls are decoded on demand."""
+        damaged: dict[str, list[int]] = {}
+        for rank, record in self.records.items():
+            for what in record.damage:
+                damaged.setdefault(what, []).append(rank)
+        return self.notes + [f"{name_ranks(ranks)}: {what}" for what, ranks in damaged.items()]

@@ -28,6 +28,10 @@ _MAX_SECTION_BYTES = 1 << 30
 _MAX_TAIL_BYTES = 65_536
 # Most frames are shorter, and so take one read.
 _SHORT_FRAME = 512
+# What every text of a kind has, with its type.
+_SPEC_FIELDS: Json = {"op": str}
+_SITE_FIELDS: Json = {"filename": str, "line": int, "name": str, "thread_name": str}
+_DAMAGED_TEXT = "the lines or arguments of some calls are damaged"
 
 
 class UnreadableRecord(Exception):
@@ -113,11 +117,13 @@ class Reader:
         self._names: dict[int, str] = {}
         self._sites: dict[int, Json] = {}
         self._specs: dict[int, Spec] = {}
+        # The record's own list. Old entries are decoded only when asked for, so it can grow later.
+        self._damage: list[str] = []
 
     def record(self, entries: bytes | None = None, picked: bool = False) -> Record:
         """`entries` stands in for the ring. If they are `picked`, they are the few that matter, and all are decoded."""
         words = np.frombuffer(self.fetch(0, layout.IDENTITY_AT), "<i8").tolist()
-        record = Record(self._identity, self._note("state") or {}, decode=self.decode)
+        record = Record(self._identity, self._note("state") or {}, damage=self._damage, decode=self.decode)
         record.heartbeat = max(0, words[layout.HEARTBEAT_WORD] - self._epoch)
         record.missed = words[layout.MISSED_WORD]
         self._read_groups(record)
@@ -178,19 +184,33 @@ class Reader:
         return max((copy for copy in copies if copy[1]), default=(0, b""))[1]
 
     def _text(self, position: int) -> bytes:
+        """Empty if it is damaged, or if the ring of texts has moved on, which is no damage."""
         offset, size = self._sections["texts"]
         stamp, body = self._frame(offset + position % size, size)
-        return body if stamp == position else b""
+        if stamp == position and body:
+            return body
+        if stamp == position or self._frame(offset, 0)[0] < size:
+            self._note_damaged_text()
+        return b""
+
+    def _note_damaged_text(self) -> None:
+        if _DAMAGED_TEXT not in self._damage:
+            self._damage.append(_DAMAGED_TEXT)
 
     def _site(self, position: int) -> Json:
         if position not in self._sites:
-            self._sites[position] = _fields_in(self._text(position))
+            text = self._text(position)
+            self._sites[position] = site = _fields_in(text, _SITE_FIELDS)
+            if text and not site:
+                self._note_damaged_text()
         return self._sites[position]
 
     def _spec(self, position: int) -> Spec:
         if position not in self._specs:
             text = self._text(position)
-            self._specs[position] = _shared_spec(text) if len(text) < _SHORT_FRAME else Spec(**_fields_in(text))
+            self._specs[position] = spec = (_shared_spec if len(text) < _SHORT_FRAME else _spec_in)(text)
+            if text and not vars(spec):
+                self._note_damaged_text()
         return self._specs[position]
 
     def _read_groups(self, record: Record) -> None:
@@ -266,15 +286,21 @@ class Reader:
             record.state["stack"] = stack
 
 
-def _fields_in(text: bytes) -> Json:
-    fields = json.loads(text) if text else None
-    return fields if isinstance(fields, dict) else {}
+def _fields_in(text: bytes, required: Json) -> Json:
+    """Empty unless it has the `required` fields. A damaged entry can point at a whole text of the wrong kind."""
+    try:
+        fields = json.loads(text)
+        return dict(fields) if all(isinstance(fields[name], kind) for name, kind in required.items()) else {}
+    except (KeyError, RecursionError, TypeError, ValueError):
+        return {}
 
 
-@lru_cache(maxsize=4096)
-def _shared_spec(text: bytes) -> Spec:
-    """Ranks make the same calls, so each is parsed and kept once."""
-    return Spec(**_fields_in(text))
+def _spec_in(text: bytes) -> Spec:
+    return Spec(**_fields_in(text, _SPEC_FIELDS))
+
+
+# Ranks make the same calls, so each is parsed and kept once.
+_shared_spec = lru_cache(maxsize=4096)(_spec_in)
 
 
 def _lacks(record: Record, what: str) -> None:

@@ -11,7 +11,7 @@ Transfers = Sequence[tuple[int, str, int, int]]
 
 
 class Spec:
-    """Only the fields that were given are stored, so `vars(spec)` is its JSON. docs/records.md describes each."""
+    """Only the fields that were given are stored, so `vars(spec)` is its JSON. See docs/reference/records.md."""
 
     # Empty if the record has lost the text.
     op: str = ""

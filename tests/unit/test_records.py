@@ -211,14 +211,58 @@ def test_a_full_disk_leaves_the_record_in_memory(tmp_path, monkeypatch):
     assert tracker.read(whole=True).calls_made == 1
 
 
-def test_fuzzed_files_never_crash_the_reader(run, analyze):
-    folder, culprit = run
-    originals = {path: path.read_bytes() for path in folder.iterdir()}
-    sections = layout.plan_sections(16, len(originals))
+@pytest.mark.parametrize("age", [0, 8])
+@pytest.mark.parametrize("damage", ["site is a spec", "spec is a site", "nowhere", "torn", "no filename", "no JSON"])
+def test_a_damaged_text_is_noted(tmp_path, analyze, damage, age):
+    """The last few calls are decoded as the file is read, and older ones only when they are needed."""
+    tracker = new_tracker(tmp_path, 0, 1)
+    world, writer = tracker.open_group("0", "default_pg", [0], 1.0), tracker.writer
+    tracker.end(enter(tracker, world, "all_reduce"))
+    for _ in range(age):
+        tracker.end(enter(tracker, world, "barrier"))
+    tracker.note(ending={"how": "finished"})
+    spec, site = (tracker._first + word for word in (layout.SPEC_WORD, layout.SITE_WORD))
+    if damage == "torn":
+        writer.octets[writer.sections["texts"][0] + writer.words[spec] + layout.FRAME.size] = 0
+    elif damage == "spec is a site":
+        writer.words[spec] = writer.words[site]
+    else:
+        writer.words[site] = {
+            "site is a spec": writer.words[spec],
+            "nowhere": 3,
+            "no filename": writer.add_text(b'{"line":1}'),
+            "no JSON": writer.add_text(b"{"),
+        }[damage]
+    status, report = analyze(tmp_path)
+    assert (status, report["notes"]) == (0, ["rank 0: the lines or arguments of some calls are damaged"])
+
+
+def test_a_text_that_the_ring_has_overwritten_is_no_damage(tmp_path):
+    tracker = new_tracker(tmp_path, 0, 1)
+    tracker.end(enter(tracker, tracker.open_group("0", "default_pg", [0], 1.0), "barrier"))
+    for _ in range(tracker.writer.sections["texts"][1] // 1000):
+        tracker.writer.add_text(b" " * 1000)
+    record = read_file(tracker.writer.path)
+    assert (record.calls[0].site, record.damage) == ({}, [])
+
+
+@pytest.mark.parametrize("version", ["1.2", "1.3", "1.4", "1.5", "1.6"])
+def test_fuzzed_files_never_crash_the_reader(version, tmp_path, analyze):
+    """On stored runs, whose bytes are always the same, so that it cannot fail by chance."""
+    unpack_sample(version, tmp_path)
+    originals = {path: path.read_bytes() for path in sorted(tmp_path.glob("*.rec"))}
+    findings = analyze(tmp_path)[1]["findings"]
+    culprits = {rank for finding in findings for rank in finding["culprits"]}
+    # Without the culprit's record, the exceptions of its victims are all that is left to report.
+    culprits |= {record.rank for record in map(read_file, originals) if record.ending.get("how") == "raised"}
+    header = originals[tmp_path / "rank-0.rec"][layout.IDENTITY_AT + layout.FRAME.size : layout.HEADER_BYTES]
+    sections = json.loads(header.rstrip(b"\0"))["sections"]
     starts = [0, *(offset + half for offset, size in sections.values() for half in (0, size // 2))]
+    # Entries have no checksum, so their damage goes furthest.
+    starts += [sections["entries"][0]] * len(starts)
     draw = random.Random(0)
-    for _ in range(600):
-        path = draw.choice(sorted(originals))
+    for _ in range(120):
+        path = draw.choice(list(originals))
         data, truncate = bytearray(originals[path]), draw.random() < 0.25
         for _ in range(draw.randint(1, 6)):
             offset = draw.choice(starts) + draw.randrange(draw.choice([64, 400, 2000]))
@@ -228,9 +272,10 @@ def test_fuzzed_files_never_crash_the_reader(run, analyze):
                 noise = draw.choice([draw.randbytes(1), draw.randbytes(8), b"\xff" * 8, bytes(8), b"\x7f" * 16])
                 data[offset : offset + len(noise)] = noise
         path.write_bytes(data)
-        status, report = analyze(folder)
-        assert status == 1
+        status, report = analyze(tmp_path)
+        assert status in (0, 1)
         if truncate:
             damaged = int(path.stem.partition("-")[2])
-            assert all(set(finding["culprits"]) <= {culprit, damaged} for finding in report["findings"])
+            assert status == 1 or not findings
+            assert all(set(finding["culprits"]) <= {*culprits, damaged} for finding in report["findings"])
         path.write_bytes(originals[path])

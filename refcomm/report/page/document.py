@@ -42,7 +42,7 @@ def page_text(name: str, run: Run, findings: list[Finding]) -> str:
     # A rank that exits in good order frees its memory, which is no part of the run.
     until = profile.end if run.over and not findings else math.inf
     memory = draw_memory(run, _memory_suspects(findings, summary), until)
-    notes = [*run.notes, *timing.notes]
+    notes = [*run.all_notes(), *timing.notes]
     if timing.table.whole_from:
         what = "the timeline, the graph and who came last" if profile.has_totals else "times and bytes"
         notes.append(f"{what} cover the last {span_text(timing.end - timing.start)}, not the whole run")

@@ -153,7 +153,9 @@ def _settings(ranks: list[Facts]) -> Iterator[Remark]:
     for text, who in _alike(ranks, lambda one: one.bad_setting):
         yield Remark(PROBLEM, f"{who}: {text}", f"correct {text.partition(':')[0]}, or unset it")
     for names, who in _alike(ranks, lambda one: ", ".join(one.unknown_variables) or None):
-        yield Remark(ADVICE, f"{who}: refcomm does not read {names}", "check the spelling against docs/api.md")
+        yield Remark(
+            ADVICE, f"{who}: refcomm does not read {names}", "check the spelling against docs/reference/settings.md"
+        )
 
 
 def _differences(ranks: list[Facts]) -> Iterator[Remark]:
