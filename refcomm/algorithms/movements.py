@@ -10,9 +10,10 @@ import numpy as np
 
 from refcomm.algorithms.routing import Route
 from refcomm.algorithms.task import Task
-from refcomm.algorithms.wrappers import apart, nothing, packed, segmented
+from refcomm.algorithms.wrappers import apart, in_one_call, nothing, packed, segmented
 from refcomm.buffers.blocks import Blocks, copy_to, to_read, to_write
 from refcomm.transports.base import Arguments, Counts, Share, Start, Steps
+from refcomm.transports.shares import shares_of, stretches
 
 # The most that one library call moves to one peer when data goes piece by piece.
 CHUNK_BYTES = 16 << 20
@@ -42,7 +43,7 @@ def bind_movement(route: Route, task: Task) -> Start:
             sends, recvs = _in_pieces(sends, task.pieces, least), _in_pieces(recvs, task.pieces, least)
         return apart(by_pairs(route, storage, sends, recvs), route.space)
     start = route.bind(Arguments(pattern, storage, None, task.root, None, None if is_even else counts))
-    return _in_one_call(start, route, task)
+    return in_one_call(start, route.space, task.is_flat)
 
 
 def in_chunks(start: Start, route: Route, storage: np.dtype[Any], count: int, is_flat: bool) -> Start:
@@ -51,17 +52,8 @@ def in_chunks(start: Start, route: Route, storage: np.dtype[Any], count: int, is
     return segmented(start if is_flat else packed(start), count, (length, length), ahead=route.gpu is not None)
 
 
-def _in_one_call(start: Start, route: Route, task: Task) -> Start:
-    """A packed copy overlaps nothing, so `apart` is needed only where neither side has one."""
-    return apart(start, route.space) if task.is_flat else packed(start)
-
-
 def _chunk_length(storage: np.dtype[Any]) -> int:
     return max(1, CHUNK_BYTES // storage.itemsize)
-
-
-def shares_of(counts: Counts) -> list[Share]:
-    return list(zip(itertools.count(), itertools.accumulate(counts, initial=0), counts, strict=False))
 
 
 def shares_by_pattern(task: Task, rank: int) -> tuple[list[Share], list[Share]]:
@@ -129,8 +121,7 @@ def by_pairs(route: Route, storage: np.dtype[Any], sends: Sequence[Share], recvs
     rank = None if route.gpu else route.team.rank
     for first in range(0, max([share[2] for share in (*sends, *recvs)], default=0), length):
         sides = [
-            [(peer, (at + first, at + min(count, first + length))) for peer, at, count in side if count > first]
-            for side in (sends, recvs)
+            [(peer, (start, stop)) for peer, start, stop in stretches(side, first, length)] for side in (sends, recvs)
         ]
         receivers, senders = ([peer for peer, _ in side if peer != rank] for side in sides)
         exchange = route.messages(route.team.mpi.bind_exchange(storage, receivers, senders, _COLLECTIVE_TAG))

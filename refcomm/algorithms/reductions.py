@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
-
 from refcomm.algorithms.routing import Route
 from refcomm.algorithms.task import Task
-from refcomm.algorithms.wrappers import apart, converted, nothing, packed, segmented
+from refcomm.algorithms.wrappers import apart, converted, in_one_call, nothing, packed, segmented
 from refcomm.buffers.blocks import Elements, copy_to, to_write
 from refcomm.buffers.codecs import Codec
 from refcomm.transports.base import Arguments, Start, Steps
+from refcomm.transports.shares import shares_of, stretches
 
 _MIB = 1 << 20
 
 
 def segment_bytes(route: Route, is_copied: bool) -> tuple[int, int]:
-    """Where calls do not block, and where they do. docs/performance.md gives the reasons."""
+    """Where calls do not block, and where they do. docs/reference/transports.md gives the reasons."""
     if not route.team.one_host:
         return (min(max(route.team.size // 2, 1), 16) * _MIB,) * 2
     return (_MIB, _MIB) if is_copied else (4 * _MIB, (16 if route.is_mpi else 4) * _MIB)
@@ -31,7 +30,7 @@ def bind_reduction(route: Route, task: Task, codec: Codec, sizes: tuple[int, int
     if not count:
         return nothing
     if is_whole and min(task.counts) == count:
-        return apart(start, route.space) if task.is_flat else packed(start)
+        return in_one_call(start, route.space, task.is_flat)
     return apart(_scattering(start, route, task, lengths), route.space)
 
 
@@ -46,7 +45,7 @@ def _scattering(start: Start, route: Route, task: Task, lengths: tuple[int, int]
     """A stretch of every share at a time. Shorter shares are padded, since libraries are better at equal ones."""
     counts, space, storage = task.counts, route.space, task.dtype.storage
     longest, whole, own = max(counts), packed(start), counts[route.team.rank]
-    is_even, offsets = min(counts) == longest, list(itertools.accumulate(counts, initial=0))
+    is_even, shares = min(counts) == longest, shares_of(counts)
 
     def run(send: Elements, recv: Elements, blocking: bool) -> Steps:
         length = max(1, lengths[blocking] // len(counts))
@@ -58,10 +57,8 @@ def _scattering(start: Start, route: Route, task: Task, lengths: tuple[int, int]
             values = space.empty(len(counts) * width, storage)
             if not is_even:
                 values[...] = 0
-            for rank, count in enumerate(counts):
-                if count > at:
-                    share = send[offsets[rank] + at : offsets[rank] + min(count, at + width)]
-                    copy_to(share, values[rank * width : rank * width + share.size])
+            for peer, low, high in stretches(shares, at, width):
+                copy_to(send[low:high], values[peer * width : peer * width + high - low])
             part = recv[at : at + width] if own > at else None
             result = to_write(part) if part is not None and part.size == width else space.empty(width, storage)
             yield from start(values, result, blocking)

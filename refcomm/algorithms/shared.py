@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from refcomm.algorithms.movements import by_pairs, shares_by_pattern, shares_of
+from refcomm.algorithms.movements import by_pairs, shares_by_pattern
 from refcomm.algorithms.reductions import in_segments
 from refcomm.algorithms.routing import Route
 from refcomm.algorithms.task import Task
@@ -18,6 +18,7 @@ from refcomm.ops import ReduceOp
 from refcomm.transports.base import Arguments, Fill, Start, Steps
 from refcomm.transports.shared_memory import collectives
 from refcomm.transports.shared_memory.rounds import Rounds
+from refcomm.transports.shares import shares_of
 
 SHARED, TWO_LEVEL = "shared_memory", "two_level"
 # The most bytes that a rank puts in all its slots to travel with the check. MPI is better at moving more.
@@ -58,7 +59,7 @@ def bind_shared(route: Route, task: Task, op: ReduceOp | None) -> Shared | None:
     combine = route.combiner(task.dtype, op)
     if longest <= (min(limit, halves.TORCH_FROM - 1) if halves.is_half(task.dtype) else limit):
         return _reduce_eagerly(rounds, task, combine, route.contributors)
-    if not rounds.is_ample or task.pattern not in _BY_SHARES:
+    if not rounds.has_large_slots or task.pattern not in _BY_SHARES:
         return None
     if task.pattern == "reduce_scatter":
         return Shared(SHARED, None, apart(collectives.scattering(rounds, storage, task.counts, combine), HOST))

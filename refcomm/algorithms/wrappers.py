@@ -109,3 +109,8 @@ def apart(start: Start, space: Space) -> Start:
         recv[...] = result
 
     return run
+
+
+def in_one_call(start: Start, space: Space, is_flat: bool) -> Start:
+    """For a call that is not segmented. A packed copy overlaps nothing, so only flat arrays need `apart`."""
+    return apart(start, space) if is_flat else packed(start)

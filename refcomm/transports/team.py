@@ -12,7 +12,7 @@ from refcomm.errors import DistBackendError
 from refcomm.transports.base import Check, Request, Steps, Transport, TransportError
 from refcomm.transports.communicators import create_communicator, duplicate, share
 from refcomm.transports.mpi import MpiCheck, MpiTransport
-from refcomm.transports.shared_memory.neighbours import AMPLE, SCANT, Neighbours, join
+from refcomm.transports.shared_memory.neighbours import LARGE_SLOTS, SMALL_SLOTS, Neighbours, join
 from refcomm.transports.two_level import TwoLevels
 from refcomm.transports.ucc.context import Ucc
 from refcomm.transports.ucc.transport import UccTransport
@@ -49,11 +49,11 @@ class Team:
 
     def share_memory(self, hosts: Sequence[str], carries_data: bool) -> Steps:
         if self.one_host:
-            most = AMPLE if carries_data and self.size > 1 else SCANT
-            self.neighbours, self.refusal = yield from join(self.control, hosts, SCANT, most)
+            most = LARGE_SLOTS if carries_data and self.size > 1 else SMALL_SLOTS
+            self.neighbours, self.refusal = yield from join(self.control, hosts, SMALL_SLOTS, most)
             self.check = self.neighbours or self.check
         elif carries_data and len(distinct := dict.fromkeys(hosts)) < self.size:
-            self.neighbours, self.refusal = yield from join(self.control, hosts, AMPLE, AMPLE)
+            self.neighbours, self.refusal = yield from join(self.control, hosts, LARGE_SLOTS, LARGE_SLOTS)
             if self.neighbours is not None:
                 leads = self.neighbours.rank == 0
                 leaders = create_communicator(self.control, [*map(hosts.index, distinct)], 0) if leads else None

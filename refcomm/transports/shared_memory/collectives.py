@@ -5,7 +5,6 @@ A small call is a `fill_` before the check, and on every rank a `take_` after it
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -17,6 +16,7 @@ from refcomm.buffers.combiners import Combine
 from refcomm.buffers.dtypes import Array
 from refcomm.transports.base import Counts, Fill, Request, Share, Start, Steps
 from refcomm.transports.shared_memory.rounds import Rounds
+from refcomm.transports.shares import shares_of, stretches
 
 
 def fill_alike(rounds: Rounds, dtype: np.dtype[Any], count: int, target: int | None) -> Fill:
@@ -163,18 +163,16 @@ def by_shares(rounds: Rounds, dtype: np.dtype[Any], combine: Combine | None) -> 
 def scattering(rounds: Rounds, dtype: np.dtype[Any], counts: Counts, combine: Combine) -> Start:
     """A reduce_scatter of any shares and layouts, as much of each share at a time as a slot holds."""
     size, rank, length = rounds.size, rounds.rank, rounds.slot_bytes // dtype.itemsize
-    offsets, slots = list(itertools.accumulate(counts, initial=0)), rounds.slots(dtype, length)
+    shares, slots = shares_of(counts), rounds.slots(dtype, length)
 
     def run(send: Elements, recv: Elements, blocking: bool) -> Steps:
         for at in range(0, max(counts), length):
             held, own = slots[rounds.side], None
-            for peer, count in enumerate(counts):
-                if count > at:
-                    share = send[offsets[peer] + at : offsets[peer] + min(count, at + length)]
-                    if size == 2 and peer == rank:
-                        own = to_read(share)
-                    else:
-                        copy_to(share, held[peer, : share.size])
+            for peer, low, high in stretches(shares, at, length):
+                if size == 2 and peer == rank:
+                    own = to_read(send[low:high])
+                else:
+                    copy_to(send[low:high], held[peer, : high - low])
             if not rounds.swap(blocking):
                 yield rounds
             if counts[rank] > at:

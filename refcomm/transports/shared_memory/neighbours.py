@@ -15,16 +15,16 @@ from refcomm.transports.shared_memory.segment import Segment
 # Beyond this, reading every rank's word costs more than a tree of messages.
 _MOST_RANKS = 256
 # The bytes of slots that a rank holds in a group: for reductions of any size, and for small calls only.
-AMPLE, SCANT = 1 << 20, 4096
+LARGE_SLOTS, SMALL_SLOTS = 1 << 20, 4096
 # How many of a rank's groups may have each. Later ones have the next smaller, or nothing.
-_MOST_GROUPS = {AMPLE: 16, SCANT: 112}
+_MOST_GROUPS = {LARGE_SLOTS: 16, SMALL_SLOTS: 112}
 _groups: Counter[int] = Counter()
 
 
 class Neighbours(Rounds):
     def __init__(self, segment: Segment, size: int, rank: int, room: int) -> None:
         super().__init__(segment.memory, size, rank, room)
-        self._segment, self._room, self.is_ample = segment, room, room == AMPLE
+        self._segment, self._room, self.has_large_slots = segment, room, room == LARGE_SLOTS
         _groups[room] += 1
 
     def close(self) -> None:
@@ -40,9 +40,9 @@ def join(
     if max(Counter(hosts).values()) > _MOST_RANKS:
         return None, None
     left = [room for room, limit in _MOST_GROUPS.items() if _groups[room] < limit and room <= most]
-    offer = np.array([AMPLE in left, SCANT in left], np.int32)
+    offer = np.array([LARGE_SLOTS in left, SMALL_SLOTS in left], np.int32)
     yield comm.Iallreduce(MPI.IN_PLACE, offer, MPI.MIN)
-    if (room := AMPLE if offer[0] else SCANT if offer[1] else 0) < least:
+    if (room := LARGE_SLOTS if offer[0] else SMALL_SLOTS if offer[1] else 0) < least:
         return None, None
 
     local = [peer for peer, host in enumerate(hosts) if host == hosts[rank]]

@@ -20,7 +20,7 @@ from refcomm.transports.base import Request
 
 # Two cache lines, since processors fetch them in pairs.
 _LINE = 128
-_GLANCES, _ONE_GLANCE = range(100), range(1)
+_POLLS, _ONE_POLL = range(100), range(1)
 # Whether other processors may see a rank's loads and stores out of order.
 WEAKLY_ORDERED = os.uname().machine != "x86_64"
 
@@ -80,7 +80,7 @@ class Rounds:
         else:
             row[self.rank] = word = fingerprint << 2 | phase[may_block]
             # A rank that may not block should not keep the processor.
-            for _ in _GLANCES if may_block else _ONE_GLANCE:
+            for _ in _POLLS if may_block else _ONE_POLL:
                 if row[self._neighbour] == word and (self._is_pair or row.tolist().count(word) == self.size):
                     if WEAKLY_ORDERED:
                         fence()
@@ -99,7 +99,7 @@ class Rounds:
 
     def swap(self, blocking: bool) -> bool:
         """A round that only hands the slots over. If this is False, wait for `Test`."""
-        # Glances at many words would take the processor from ranks that share it.
+        # Polling many words would take the processor from ranks that share it.
         has_passed = self.post(0, 0, blocking and self._is_pair)
         self._may_withdraw = False
         self.side ^= 1
