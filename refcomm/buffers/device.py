@@ -146,4 +146,5 @@ def _producers(owners: Iterable[object]) -> list[Fence]:
 
 
 def _results(gpu: Gpu) -> list[Fence]:
+    """A function of its own, so that a test can show what goes wrong without this wait."""
     return [gpu.fence()]

@@ -67,6 +67,7 @@ class Pool:
 
 
 def _has_drained(fence: Fence) -> bool:
+    """A function of its own, so that a test can show what goes wrong without this wait."""
     return fence.Test()
 
 

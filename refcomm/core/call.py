@@ -115,7 +115,7 @@ class Call(CallRecord):
         self.request = request
         if async_op:
             self.steps = steps
-            self._enlist()
+            self._enqueue()
             return self
         # Once it has begun, a collective may block inside the library, which only its own thread may do.
         self._may_block = request is not None and self.queue is not None
@@ -124,7 +124,7 @@ class Call(CallRecord):
         self._is_watched, self.resumes_until = True, math.inf
         try:
             self.steps = steps
-            self._enlist()
+            self._enqueue()
             resume_collector()
             self.wait()
         except BaseException as raised:
@@ -145,7 +145,7 @@ class Call(CallRecord):
             raise
         self.raise_error()
 
-    def _enlist(self) -> None:
+    def _enqueue(self) -> None:
         """Have it carried on in the background, now or when its turn comes."""
         if self.queue is not None and not self.is_done:
             self.queue.pending[self.seq] = self
@@ -250,7 +250,7 @@ class Call(CallRecord):
         """
         if self.steps is not None:
             if not self.is_done:
-                self._enlist()
+                self._enqueue()
         elif getattr(self, "is_open", False):
             self._end(error := self._fail(raised))
             self.kept = None
@@ -294,7 +294,7 @@ class Call(CallRecord):
         context = self.context
         if not context.watchdog.threaded:
             context.ensure_usable_here()
-        if context.progress.glance(self, self.queue is None):
+        if context.progress.poll_briefly(self, self.queue is None):
             return True
         if self.queue is not None:
             self.queue.refuse_reentry(self.seq)

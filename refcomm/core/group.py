@@ -73,7 +73,7 @@ class Group:
                 steps = self._check_and_start(call, plan, send, recv, may_block and not async_op)
             else:
                 has_turn = call.seq == queue.turn
-                steps = self._in_due_course(call, plan, send, recv, may_block and has_turn and not async_op, owners)
+                steps = self._deferred(call, plan, send, recv, may_block and has_turn and not async_op, owners)
                 if not has_turn:
                     return call.attach(self.context, queue, (send, recv, owners)).pend(steps, None, async_op)
             if steps:
@@ -111,7 +111,7 @@ class Group:
             plan = plan.on_mpi()
         yield from self._check_and_start(call, plan, send, recv, blocking, has_passed=True)
 
-    def _in_due_course(self, call: Call, plan: Plan, send: Any, recv: Any, blocking: bool, owners: object) -> Steps:
+    def _deferred(self, call: Call, plan: Plan, send: Any, recv: Any, blocking: bool, owners: object) -> Steps:
         """For a call that must first wait for its turn, or for the GPU to finish with its arrays."""
 
         def steps() -> Steps:

@@ -88,7 +88,7 @@ class Progress:
         """In an exchange, a send ends only once the peer's receive has been advanced, and the peer waits likewise."""
         return self.has_few() and self._advance_all()
 
-    def glance(self, call: Pending, is_message: bool) -> bool:
+    def poll_briefly(self, call: Pending, is_message: bool) -> bool:
         """Whether the call ends within a few turns, as most do."""
         self.waiters.append(None)
         try:

@@ -36,7 +36,7 @@ class Failure:
         else:
             error = getattr(errors, self.error)(lead + self.message, culprits)
         if isinstance(error, errors.CollectiveMismatchError):
-            error.field = self.verdicts[0]["field"]
+            error.field = self.verdicts[0].get("field", "")
         error._incident = self.incident
         return error
 

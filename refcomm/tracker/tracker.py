@@ -21,7 +21,7 @@ from refcomm.records.reader import Reader, telling_rows
 from refcomm.records.writer import RecordWriter
 from refcomm.tracker.counters import GroupCounters
 from refcomm.tracker.entries import CallRecord
-from refcomm.tracker.failure import Failure, report
+from refcomm.tracker.failure import Failure, local_failure
 from refcomm.tracker.ring import BLOCKING, Ring, row_of
 from refcomm.tracker.sites import Sites
 
@@ -56,7 +56,7 @@ class Tracker(Ring, Sites):
         # Whoever finds that this has grown while it was writing a note may have written an old one, and tries again.
         self._notes = 0
         self._first_collectives: list[CallRecord] = []
-        self._next_census = self._lines_noted = 0
+        self._next_scan = self._lines_noted = 0
         self._topics: set[str] = set()
         self.beat(monotonic_ns())
 
@@ -177,14 +177,9 @@ class Tracker(Ring, Sites):
 
     def error_for(self, finding: Finding) -> errors.DistError:
         """Put on record what has been found in a call, and make its error."""
-        self.keep_verdicts([finding.to_stored_json()])
-        error: errors.DistError = getattr(errors, ERRORS[finding.kind])(
-            report([finding], self.folder_name), finding.culprits
-        )
-        if isinstance(error, errors.CollectiveMismatchError):
-            error.field = finding.differs or ""
-        error._incident = finding.incident
-        return error
+        failure = local_failure(finding.group or "", ERRORS[finding.kind], finding, self.folder_name)
+        self.keep_verdicts(failure.verdicts)
+        return failure.to_error()
 
     def keep_warning(self, finding: Finding) -> bool:
         """False for a suspicion that is on record already, or is one too many."""
@@ -237,11 +232,11 @@ class Tracker(Ring, Sites):
         """The open calls, or where there are very many: those waited for, and each group's first collective."""
         if len(self._open) + len(self._spilled) <= _MANY_OPEN_CALLS:
             return self.open_entries()
-        if (began := monotonic_ns()) > self._next_census:
+        if (began := monotonic_ns()) > self._next_scan:
             entries = [entry for entry in self.open_entries() if entry.kind == COLLECTIVE]
             entries.sort(key=lambda entry: -entry.seq)
             self._first_collectives = list({entry.counters: entry for entry in entries}.values())
-            self._next_census = began + 100 * (monotonic_ns() - began)
+            self._next_scan = began + 100 * (monotonic_ns() - began)
         modes = self.writer.octets[8 * layout.KIND_WORD + layout.MODE_BIT // 8 :: 8]
         watched = [entry for base, entry in self._open.copy().items() if modes[base]]
         first = [entry for entry in self._first_collectives if entry.is_open]

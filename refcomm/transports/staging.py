@@ -68,6 +68,7 @@ def _packed(gpu: Gpu) -> Request:
 
 
 def _downloaded(gpu: Gpu) -> Fence:
+    """A function of its own, so that a test can show what goes wrong without this wait."""
     return gpu.fence()
 
 

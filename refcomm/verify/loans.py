@@ -17,7 +17,7 @@ from refcomm.verify.calls import Subject
 _COLUMNS = 2003
 
 
-class Memory(Protocol):
+class Extent(Protocol):
     """Some of the bytes from `low` up to `high`."""
 
     @property
@@ -32,7 +32,7 @@ class Memory(Protocol):
 class Use:
     """What one call reads and writes."""
 
-    def __init__(self, call: Subject, reads: Sequence[Memory] = (), writes: Sequence[Memory] = ()) -> None:
+    def __init__(self, call: Subject, reads: Sequence[Extent] = (), writes: Sequence[Extent] = ()) -> None:
         self.call, self.reads, self.writes = call, reads, writes
         self._low, self._high = _bounds([*reads, *writes])
         self._first_written, self._end_written = _bounds(writes)
@@ -92,13 +92,13 @@ class Loan:
             check()
 
 
-def meet(own: Sequence[Memory], theirs: Sequence[Memory]) -> bool:
+def meet(own: Sequence[Extent], theirs: Sequence[Extent]) -> bool:
     return any(
         one.low < other.high and other.low < one.high and one.surely_meets(other) for one in own for other in theirs
     )
 
 
-def _bounds(parts: Sequence[Memory]) -> tuple[int, int]:
+def _bounds(parts: Sequence[Extent]) -> tuple[int, int]:
     return min((part.low for part in parts), default=0), max((part.high for part in parts), default=0)
 
 

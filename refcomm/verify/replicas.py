@@ -24,7 +24,7 @@ from refcomm.records.frames import file_and_line, place
 from refcomm.verify.calls import Subject
 
 # Gives every rank's JSON document, in their order, after yielding whatever it has to wait for.
-Share = Callable[[Any], Generator[Any, None, list[Any]]]
+AllGather = Callable[[Any], Generator[Any, None, list[Any]]]
 
 _PIECES = 256
 _DEEPEST = _LONGEST_SHOWN = 100
@@ -56,7 +56,7 @@ class Replica:
         self.digest = _digest("".join(self._digests).encode())
 
     def compare(
-        self, digests: Sequence[str], call: Subject, lead: str, share: Share
+        self, digests: Sequence[str], call: Subject, lead: str, share: AllGather
     ) -> Generator[Any, None, Finding | None]:
         """Given every rank's digest, narrow a difference down. One rank of each of the two largest camps speaks."""
         camps, ranks, rank, site = defaultdict(list), call.counters.ranks, call.rank, call.site.frame
