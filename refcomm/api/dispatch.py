@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from threading import get_ident
 from typing import Any
 
-from refcomm.buffers.views import Loan, owners_in, view, view_list
+from refcomm.buffers.views import WrapperOwner, owners_in, view, view_list
 from refcomm.core.call import Call
 from refcomm.core.shapes import Splits
 from refcomm.core.work import Work
@@ -76,8 +76,8 @@ def hand_out(call: Call, outputs: Sequence[Any] = (), owners: object = None) -> 
         call.is_done = True
     if owners is not None:
         for owner in owners_in(owners):
-            if isinstance(owner, Loan):
-                owner.lend_to(call)
+            if isinstance(owner, WrapperOwner):
+                owner.on_started(call)
     return Work(call)
 
 

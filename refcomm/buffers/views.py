@@ -26,13 +26,13 @@ class Wrapper:
         raise NotImplementedError
 
 
-class Loan:
+class WrapperOwner:
     """The owner in a wrapper's view. `inner` is that in the view of the array inside."""
 
     __slots__ = ("inner",)
     inner: object
 
-    def lend_to(self, call: Any) -> None:
+    def on_started(self, call: Any) -> None:
         """The call has returned to the program, and may still be pending."""
         raise NotImplementedError
 
@@ -85,7 +85,7 @@ def owners_in(owner: object) -> Iterator[object]:
             yield from owners_in(item)
     elif owner is not None:
         yield owner
-        if isinstance(owner, Loan):
+        if isinstance(owner, WrapperOwner):
             yield from owners_in(owner.inner)
 
 

@@ -16,10 +16,10 @@ from typing import Any
 from refcomm.api.dispatch import tracers
 from refcomm.buffers.blocks import View
 from refcomm.buffers.footprints import Footprint, footprint
-from refcomm.buffers.views import Loan, Wrapper, view
-from refcomm.commtensor.places import user_line
+from refcomm.buffers.views import Wrapper, WrapperOwner, view
 from refcomm.core.call import Call
 from refcomm.records.frames import place
+from refcomm.tracker.sites import user_line
 
 
 class Handle(Wrapper):
@@ -51,7 +51,7 @@ class Handle(Wrapper):
         if claims:
             settle(self, writable)
         form, elements, owner = view(self._array, name, writable)
-        return form, elements, _Stake(self, writable, owner)
+        return form, elements, _Owner(self, writable, owner)
 
 
 @dataclass(eq=False, slots=True)
@@ -74,13 +74,13 @@ _epochs = itertools.count(1)
 _epoch = 0
 
 
-class _Stake(Loan):
+class _Owner(WrapperOwner):
     __slots__ = ("handle", "writes")
 
     def __init__(self, handle: Handle, writes: bool, inner: object) -> None:
         self.handle, self.writes, self.inner = handle, writes, inner
 
-    def lend_to(self, call: Call) -> None:
+    def on_started(self, call: Call) -> None:
         global _epoch
         if call.is_done and call.error is None:
             return

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from refcomm.commtensor.places import user_line
 from refcomm.tracing.watches import Watch
+from refcomm.tracker.sites import user_line
 
 
 class Ambient:

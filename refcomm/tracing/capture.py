@@ -23,34 +23,25 @@ from refcomm.buffers.footprints import is_torch
 from refcomm.commtensor import arrays
 from refcomm.commtensor.claims import Handle, is_traced
 from refcomm.commtensor.operations import functions
-from refcomm.commtensor.places import is_library, package
 from refcomm.commtensor.tensor import wrap
 from refcomm.commtensor.trees import leaves
+from refcomm.tracing.known_arrays import KnownArrays
 from refcomm.tracing.live import instances
+from refcomm.tracing.modules import package, users_modules
 from refcomm.tracing.stand_ins import StandIns
 from refcomm.tracing.tracer import Tracer
-
-
-def users_modules(function: Callable[..., Any]) -> Callable[[object], bool]:
-    """Tells by its name whether a module is the user's. The function's own package is, even if it is installed."""
-    home = package(getattr(getattr(function, "func", function), "__module__", None))
-
-    def is_users(module: object) -> bool:
-        return not is_library(module) or (package(module) == home and home not in ("numpy", "torch", "refcomm"))
-
-    return is_users
 
 
 @contextlib.contextmanager
 def capturing(tracer: Tracer, function: Callable[..., Any], args: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
     """Gives the arguments to call `function` with."""
     with contextlib.ExitStack() as undo:
-        lender = _Lender(tracer, users_modules(function))
+        lender = _Lender(tracer.known, users_modules(function))
         undo.callback(lender.restore)
         lender.search([function, args])
         if "torch" in sys.modules:
             if lender.has_met_torch():
-                tracer.know_all_tensors(instances(sys.modules["torch"].Tensor))
+                tracer.known.know_all_tensors(instances(sys.modules["torch"].Tensor))
             undo.enter_context(_torch_mode())
         yield lender.substitute(args)
         lender.refuse_rebinding()
@@ -84,8 +75,8 @@ class _Attribute:
 class _Lender:
     """Follows closures, globals, defaults, containers and the attributes of the user's objects."""
 
-    def __init__(self, tracer: Tracer, is_users: Callable[[object], bool]) -> None:
-        self._tracer, self._is_users = tracer, is_users
+    def __init__(self, known: KnownArrays, is_users: Callable[[object], bool]) -> None:
+        self._known, self._is_users = known, is_users
         self._stand_ins = StandIns()
         self._seen: dict[int, Any] = {}
         self._todo: list[Any] = []
@@ -127,7 +118,7 @@ class _Lender:
         elif isinstance(value, (Handle, ModuleType)):
             return
         elif arrays.is_array(value):
-            self._tracer.older[id(value)] = value
+            self._known.older[id(value)] = value
         elif isinstance(value, SimpleNamespace) or self._is_users(type(value).__module__):
             self._todo += [getattr(value, "__dict__", None), type(value)]
             self._lend_attributes(value, _slots(type(value)))
@@ -183,7 +174,7 @@ class _Lender:
                 )
 
     def _has_used(self, array: Any) -> bool:
-        return self._tracer.has_used(array) or (isinstance(array, Handle) and is_traced(array))
+        return self._known.has_used(array) or (isinstance(array, Handle) and is_traced(array))
 
     def restore(self) -> None:
         for container, key, original, substitute in reversed(self._loans):

@@ -8,8 +8,8 @@ from typing import Any
 from refcomm.buffers.footprints import is_torch
 from refcomm.commtensor import arrays, claims
 from refcomm.commtensor.claims import Handle
-from refcomm.commtensor.places import user_line
 from refcomm.tracing.graph import Node, StaleError
+from refcomm.tracker.sites import user_line
 
 _LAYOUT_QUESTIONS = ("flags", "strides", "stride", "is_contiguous")
 

@@ -19,10 +19,11 @@ from refcomm.buffers.footprints import is_torch
 from refcomm.commtensor import eager
 from refcomm.commtensor.claims import claims, settle
 from refcomm.commtensor.operations import Effect, Operation
-from refcomm.commtensor.places import package, user_line
 from refcomm.commtensor.tensor import wrap
 from refcomm.commtensor.trees import leaves
+from refcomm.tracing.modules import package
 from refcomm.tracing.watches import Watch
+from refcomm.tracker.sites import user_line
 
 # Each is a module, which the program may not have imported, and a class in it.
 _OPTIMIZER = "torch.optim", "Optimizer"

@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from refcomm.commtensor.places import package
 from refcomm.commtensor.trees import by_path, leaves
 from refcomm.tracing import live
 from refcomm.tracing.accesses import Step, Use, accesses
+from refcomm.tracing.modules import package
 from refcomm.tracing.names import APPEND, Names, read_steps
 from refcomm.tracing.watches import (
     ABSENT,

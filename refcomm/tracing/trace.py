@@ -8,8 +8,9 @@ from typing import Any
 
 from refcomm.api.dispatch import tracers
 from refcomm.tracing import live
-from refcomm.tracing.capture import capturing, users_modules
+from refcomm.tracing.capture import capturing
 from refcomm.tracing.graph import Graph
+from refcomm.tracing.modules import users_modules
 from refcomm.tracing.state import State
 from refcomm.tracing.tracer import Tracer
 
@@ -39,7 +40,7 @@ def trace(fn: Callable[..., Any], *args: Any) -> Graph:
             finally:
                 tracers[threading.get_ident()] = None
         nodes = tracer.finish(result)
-        return Graph(tracer.parameters, nodes, [*state.conclude(tracer.has_used), *tracer.ambient.watches()])
+        return Graph(tracer.parameters, nodes, [*state.conclude(tracer.known.has_used), *tracer.ambient.watches()])
     finally:
         tracers.clear()
         tracer.close()

@@ -16,11 +16,10 @@ import numpy as np
 
 from refcomm import ops
 from refcomm.api.dispatch import Part, tracers
-from refcomm.buffers.footprints import Footprint, footprint, is_torch
+from refcomm.buffers.footprints import is_torch
 from refcomm.commtensor import arrays, claims, eager
 from refcomm.commtensor.claims import Handle
 from refcomm.commtensor.operations import Effect, Operation
-from refcomm.commtensor.places import user_line
 from refcomm.commtensor.tensor import wrap
 from refcomm.commtensor.trees import by_path, leaves, mapped
 from refcomm.core.work import Work
@@ -28,8 +27,10 @@ from refcomm.runtime.world import ProcessGroup, member
 from refcomm.tracing import guards, live
 from refcomm.tracing.ambient import Ambient
 from refcomm.tracing.graph import Node, Slot
-from refcomm.tracing.values import Flight, Provenance, Value
+from refcomm.tracing.known_arrays import KnownArrays
+from refcomm.tracing.values import PendingCall, Provenance, Value
 from refcomm.tracing.watches import is_data
+from refcomm.tracker.sites import user_line
 
 _PYTHON_VALUES = (type(None), bool, int, float, complex, str, bytes, range, type, enum.Enum, np.dtype, ProcessGroup)
 
@@ -39,20 +40,10 @@ class Tracer:
         self.recording = True
         # The thread on which it is making a call that it records.
         self.communicating = 0
-        # The arrays that are known to be older than the trace, by id.
-        self.older: dict[int, Any] = {}
-        self._knows_all_tensors = False
+        self.known = KnownArrays(self, self._add)
         self._nodes: list[Node] = []
-        # By the id of its array, which it keeps alive, a wrapper for each array that has a slot.
-        self._known: dict[int, Handle] = {}
-        self._flights: list[Flight] = []
+        self._pending: list[PendingCall] = []
         self._works: dict[Work, Slot] = {}
-        # Each with its array, which keeps the address from being given to another.
-        self._written: dict[Footprint, Any] = {}
-        # By id, the tensors that an optimizer or a scheduler has changed.
-        self._stepped: dict[int, Any] = {}
-        # For each plain array that was read, the array, and a cell with its value at that time.
-        self._plain: list[tuple[Any, list[Any]]] = []
         self.parameters: tuple[Any, ...] = ()
         self.ambient = Ambient()
         # An operation that raised on traced data. If the function goes on, it has branched on that data.
@@ -99,48 +90,30 @@ class Tracer:
                         f"trace: {path}: expected arrays and simple values in lists, tuples, dicts and dataclasses, "
                         f"got {type(leaf).__name__}"
                     )
-            result = mapped(lambda leaf: self._lifted(leaf, copied=True), result)
-            for flight in list(self._flights):
-                self._land(flight)
+            result = mapped(lambda leaf: self.known.lifted(leaf, copied=True), result)
+            for call in list(self._pending):
+                self._add_wait(call)
             self._add("output", lambda *_: [], (self._slots(result),), {}, [])
             for work in self._works:
                 if work._call.error is None:
                     claims.wait(work._call)
-            # An array that the function left alone may be one that it closes over, and may change between replays.
-            for array, cell in self._plain:
-                if arrays.same_values(array, cell[0]):
-                    cell[0] = array
+            self.known.keep_unchanged()
             return self._nodes
 
     def close(self) -> None:
         """Wrappers that the function has stored somewhere must not keep the whole run alive."""
         self.recording = False
-        self.older, self._known, self._works, self._written, self._stepped = {}, {}, {}, {}, {}
-        self._plain, self._nodes, self._flights = [], [], []
-
-    def know_all_tensors(self, tensors: list[Any]) -> None:
-        """From here on, any other tensor that no recorded operation has made comes from code that is out of sight."""
-        self.older |= {id(tensor): tensor for tensor in tensors}
-        self._knows_all_tensors = True
-
-    def has_used(self, array: Any) -> bool:
-        return id(array._array if isinstance(array, Handle) else array) in self._known
+        self.known.clear()
+        self._nodes, self._pending, self._works = [], [], {}
 
     def adopt(self, handle: Handle) -> None:
-        """The function has wrapped a plain array. Unless that is older than the trace, a replay makes it anew."""
-        array = handle._array
         with self.paused():
-            if id(array) in self._known or id(array) in self.older or is_torch(array):
-                self._lifted(handle)
-            else:
-                self._refuse_alias(array)
-                start = arrays.clone(array)
-                self._constant(handle, lambda: wrap(arrays.clone(start)), Provenance())
+            self.known.adopt(handle)
 
     def operate(self, op: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self.paused():
             given = leaves((args, kwargs))
-            args, kwargs = mapped(self._lifted, (args, kwargs))
+            args, kwargs = mapped(self.known.lifted, (args, kwargs))
             lifted = leaves((args, kwargs))
             found = [leaf for leaf in lifted if isinstance(leaf, Handle)]
             if op.effect is Effect.DESCRIBES:
@@ -150,7 +123,7 @@ class Tracer:
             if op.name == "repr":
                 return f"tensor({arrays.form(found[0]._array)})"
             targets = [leaf for leaf in op.targets(args, kwargs) if isinstance(leaf, Handle)]
-            self._admit_writes(op.name, targets)
+            self.known.admit_writes(op.name, targets)
             errors = self.ambient.before_operation(op.name, [handle._array for handle in found])
             try:
                 result = eager.run(op, args, kwargs)
@@ -176,7 +149,7 @@ class Tracer:
             for handle in targets:
                 handle._value.memory.write(traced)
             slot_args, slot_kwargs = self._slots((args, kwargs))
-            slots = [self._result(handle, found, traced) for handle in made]
+            slots = [self.known.result(handle, found, traced) for handle in made]
 
             def replay(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Handle]:
                 with np.errstate(**errors) if errors else contextlib.nullcontext():
@@ -208,7 +181,7 @@ class Tracer:
             return []
 
         with self.paused():
-            args, kwargs = mapped(self._lifted, (args, kwargs))
+            args, kwargs = mapped(self.known.lifted, (args, kwargs))
             self.ambient.before_operation(label, [])
             for leaf in leaves((args, kwargs)):
                 if isinstance(leaf, Handle):
@@ -220,9 +193,7 @@ class Tracer:
             self.ambient.after_operation()
             self._has_changed_gradients |= name == "zero_grad"
             for tensor in live.tensors(owner) if name == "step" else ():
-                self.older[id(tensor)] = self._stepped[id(tensor)] = tensor
-                if id(tensor) in self._known:
-                    self._known[id(tensor)]._value.memory.write(True)
+                self.known.note_step(tensor)
 
     def communicate(self, name: str, parts: list[Part], make: Callable[..., Any]) -> Any:
         """Each part has a Work of its own."""
@@ -231,7 +202,7 @@ class Tracer:
             memo: dict[int, Any] = {}
 
             def lift(leaf: Any) -> Any:
-                return memo[id(leaf)] if id(leaf) in memo else memo.setdefault(id(leaf), self._lifted(leaf))
+                return memo[id(leaf)] if id(leaf) in memo else memo.setdefault(id(leaf), self.known.lifted(leaf))
 
             arguments = mapped(lift, [given for _, given in parts])
             sides = [
@@ -245,7 +216,7 @@ class Tracer:
             for leaf in (*read, *written):
                 if not isinstance(leaf, Handle):
                     raise TypeError(f"trace: {name}: expected NumPy, PyTorch or CuPy arrays, got {type(leaf).__name__}")
-            self._admit_writes(parts[0][0].name if len(parts) == 1 else name[:-1], written)
+            self.known.admit_writes(parts[0][0].name if len(parts) == 1 else name[:-1], written)
             self.communicating = get_ident()
             try:
                 result = make(*arguments)
@@ -268,75 +239,26 @@ class Tracer:
             self._add(name, replay, (), self._slots(given), slots, communicates=True)
             self._works.update(zip(_works(result), slots, strict=False))
             for slot, side in zip(slots, sides, strict=True):
-                self._launch(slot, *side)
+                self._add_pending(slot, *side)
             return result
 
-    def _launch(self, work: Slot, read: list[Handle], written: list[Handle]) -> None:
-        flight = Flight(read, written)
-        given = (work, *(value.slot for value in flight.results))
-        self._add("comm_result", lambda args, _: [args], given, {}, [flight.slot], communicates=True)
-        self._flights.append(flight)
+    def _add_pending(self, work: Slot, read: list[Handle], written: list[Handle]) -> None:
+        call = PendingCall(read, written)
+        given = (work, *(value.slot for value in call.results))
+        self._add("comm_result", lambda args, _: [args], given, {}, [call.slot], communicates=True)
+        self._pending.append(call)
 
     def _await(self, handle: Handle, writing: bool) -> None:
-        for flight in list(self._flights):
-            if flight.holds_up(handle, writing):
-                self._land(flight)
+        for call in list(self._pending):
+            if call.holds_up(handle, writing):
+                self._add_wait(call)
 
-    def _land(self, flight: Flight) -> None:
+    def _add_wait(self, call: PendingCall) -> None:
         """From here on the results have new slots, so that their uses are seen to follow from the wait."""
-        self._flights.remove(flight)
-        for value in flight.results:
+        self._pending.remove(call)
+        for value in call.results:
             value.slot = Slot(value.slot.form)
-        self._add("wait_comm", _wait, (flight.slot,), {}, [value.slot for value in flight.results], communicates=True)
-
-    def _lifted(self, leaf: Any, copied: bool = False) -> Any:
-        """An array as a wrapper that has a slot. With `copied`, each replay gets its own copy of a plain array."""
-        if isinstance(leaf, Handle):
-            if leaf._value is None or leaf._value.tracer is not self:
-                if (twin := self._known.get(id(leaf._array))) is not None:
-                    leaf._value = twin._value
-                else:
-                    self._refuse_unseen(leaf._array)
-                    outside = leaf._wrap(leaf._array)
-                    stepped = id(leaf._array) in self._stepped
-                    self._constant(leaf, lambda: outside, Provenance(stepped, outside=True, written=stepped))
-            return leaf
-        if isinstance(leaf, np.generic) or not arrays.is_array(leaf):
-            return leaf
-        if id(leaf) in self._known:
-            return self._known[id(leaf)]
-        if is_torch(leaf):
-            return self._lifted(wrap(leaf))
-        self._refuse_alias(leaf)
-        handle, cell = wrap(leaf), [arrays.clone(leaf)]
-        self._plain.append((leaf, cell))
-        self._constant(handle, lambda: wrap(arrays.clone(cell[0]) if copied else cell[0]), Provenance(unwatched=True))
-        # The function may change it unseen, so each use takes its value afresh.
-        del self._known[id(leaf)]
-        return handle
-
-    def _constant(self, handle: Handle, make: Callable[[], Handle], memory: Provenance) -> None:
-        slot = self._name(handle, memory, by_identity=not isinstance(handle._array, np.generic))
-        self._add("constant", lambda *_: [make()], (), {}, [slot], early=True)
-
-    def _name(self, handle: Handle, memory: Provenance, by_identity: bool) -> Slot:
-        slot = Slot(arrays.form(handle._array))
-        handle._value = Value(self, slot, memory)
-        if by_identity:
-            self._known[id(handle._array)] = handle
-        return slot
-
-    def _result(self, handle: Handle, operands: list[Handle], traced: bool) -> Slot:
-        twin = self._known.get(id(handle._array))
-        if handle._value is None and twin is not None and is_torch(handle._array):
-            handle._value = twin._value
-        if handle._value is not None:
-            # An operand that was written, or a plain tensor that came back as it was.
-            slot = handle._value.slot = Slot(arrays.form(handle._array))
-            return slot
-        source = next((one for one in operands if arrays.is_view(handle._array, one._array)), None)
-        memory = source._value.memory if source is not None else Provenance(traced)
-        return self._name(handle, memory, by_identity=is_torch(handle._array))
+        self._add("wait_comm", _wait, (call.slot,), {}, [value.slot for value in call.results], communicates=True)
 
     def _slots(self, tree: Any) -> Any:
         def slot(leaf: Any) -> Any:
@@ -348,31 +270,6 @@ class Tracer:
 
     def _add(self, name: str, run: Any, args: Any, kwargs: Any, results: list[Slot], **flags: Any) -> None:
         self._nodes.append(Node(name, run, args, kwargs, results, user_line(), **flags))
-
-    def _admit_writes(self, name: str, targets: list[Handle]) -> None:
-        for handle in targets:
-            if handle._value.memory.unwatched:
-                raise RuntimeError(
-                    f"trace: {name} at {user_line()} writes to a plain array, {arrays.form(handle._array)}, whose "
-                    "later uses cannot be recorded; wrap it in CommTensor where it is made, and use only the wrapper"
-                )
-            self._written[footprint(handle._array)] = handle._array
-
-    def _refuse_alias(self, array: Any) -> None:
-        own = footprint(array)
-        if any(own.meets(place) for place in self._written):
-            raise RuntimeError(
-                f"trace: a plain array, {arrays.form(array)}, is used at {user_line()} after its memory was written "
-                "through a CommTensor; use only the wrapper and its views"
-            )
-
-    def _refuse_unseen(self, array: Any) -> None:
-        if self._knows_all_tensors and is_torch(array) and id(array) not in self.older:
-            raise RuntimeError(
-                f"trace: a tensor used at {user_line()}, {arrays.form(array)}, was made by code that reports no "
-                "operations, such as TorchScript, an extension, an autograd.Function, nn.Parameter() or "
-                "torch.Tensor(); make it before trace, or with PyTorch's functions"
-            )
 
     def _let_out(self, op: Operation, operands: list[Handle], result: Any) -> Any:
         """Data has become a Python value, on which the function may branch. A replay must find the same data."""
@@ -387,7 +284,7 @@ class Tracer:
                 raise RuntimeError(f"trace: {op.name} at {line} hands out memory whose uses cannot be recorded")
             result = result.view()
             result.flags.writeable = False
-        self.older |= {id(leaf): leaf for leaf in leaves(result) if is_torch(leaf)}
+        self.known.older |= {id(leaf): leaf for leaf in leaves(result) if is_torch(leaf)}
         self._nodes += map(guards.on_values, operands)
         return result
 

@@ -1,4 +1,4 @@
-"""What a tracer knows of each array, and of each call that is still in flight."""
+"""What a tracer knows of each array, and of each call that is still pending."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Value:
     form_is_checked: bool = False
 
 
-class Flight:
+class PendingCall:
     """A call that has no `wait_comm` yet, whether or not it has ended in this run."""
 
     def __init__(self, read: list[Handle], written: list[Handle]) -> None:

@@ -119,6 +119,14 @@ class Sites:
         self._sites[key] = site
 
 
+_outside_calls = Sites()
+
+
+def user_line() -> str:
+    """As in "train.py:28", for an error that belongs to no recorded call."""
+    return file_and_line(_outside_calls.find_site().frame)
+
+
 def look_through(*paths: str) -> None:
     """From now on, a call made from these files or folders belongs to the line that called them."""
     global _frameworks
@@ -133,7 +141,7 @@ def _shadows() -> bool:
     return bool(_shadowing) and any(frame.f_code in _shadowing for frame in outwards(_getframe()))
 
 
-def users_lines(site: Site) -> str | None:
+def calling_lines(site: Site) -> str | None:
     """The lines of the user's that have led to the current call, innermost first. None if they say nothing.
 
     A callback is run by whichever thread or call comes to it first, so what lies beyond refcomm's frames is left out.

@@ -6,12 +6,12 @@ from functools import lru_cache
 
 from refcomm.analysis import agreement
 from refcomm.tracker.entries import Signature
-from refcomm.tracker.sites import Site, users_lines
+from refcomm.tracker.sites import Site, calling_lines
 
 
 def with_lines(signature: Signature, site: Site) -> Signature:
     """For the collective that this thread is making. One that is exempt keeps its signature."""
-    lines = None if signature.is_exempt else users_lines(site)
+    lines = None if signature.is_exempt else calling_lines(site)
     return _with_lines(signature, lines) if lines else signature
 
 

@@ -286,6 +286,17 @@ def test_a_failure_is_raised_at_the_use_with_both_lines(rank, size):
 
 
 @pytest.mark.checked
+def test_a_use_inside_a_library_is_named_by_the_users_line(rank):
+    library = {}
+    exec(compile("def total(x): return x.sum()", "/env/lib/site-packages/solver.py", "exec"), library)
+    tensor = CommTensor(np.ones(3 if rank else 4))
+    dist.all_reduce(tensor, async_op=True)
+    line = inspect.currentframe().f_lineno
+    with pytest.raises(dist.CollectiveMismatchError, match=f"used at test_commtensor.py:{line + 2} needed"):
+        library["total"](tensor)
+
+
+@pytest.mark.checked
 def test_a_failed_call_refuses_a_write_to_its_input_once(rank, size):
     array = np.ones(3 if rank else 4)
     source = CommTensor(array)
