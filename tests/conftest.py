@@ -14,7 +14,23 @@ pytest.register_assert_rewrite(
     "tests.watch.harness",
 )
 
-EXTENDED = ("tests/pytorch/", "tests/watch/", "tests/gpu/", "tests/plugin/test_libraries.py", "tests/test_docs.py")
+# What `make test` leaves to `make test-extended`, by the start of a test's id. The mark `extended` adds a single test,
+# and `each_mpi` keeps one in `make test`, which CI runs on both MPIs.
+EXTENDED = (
+    "tests/error_classes/",
+    "tests/faults/test_hangs.py",
+    "tests/faults/test_supervise.py",
+    "tests/gpu/",
+    "tests/intercept/test_bounds.py",
+    "tests/native/test_programs.py",
+    "tests/plugin/test_libraries.py",
+    "tests/plugin/test_ordinary.py",
+    "tests/pytorch/",
+    "tests/test_docs",
+    "tests/unit/test_large_runs.py",
+    "tests/verify/",
+    "tests/watch/",
+)
 
 
 def pytest_addoption(parser):
@@ -27,7 +43,7 @@ def pytest_collection_modifyitems(items):
 
         os.environ.update(jobs.ON_THIS_HOST, GLOO_SOCKET_IFNAME="lo")
     for item in items:
-        if item.nodeid.startswith(EXTENDED) or "-gpu-" in item.name:
+        if item.nodeid.startswith(EXTENDED) and not item.get_closest_marker("each_mpi"):
             item.add_marker(pytest.mark.extended)
 
 

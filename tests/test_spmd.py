@@ -12,33 +12,39 @@ SMALL = "not huge and not large and not torch and not lazy"
 GPU = "gpu or arrays and not large"
 VERIFIED_ON_A_GPU = {"REFCOMM_VERIFY": "all", "TEST_ARRAYS": "simulated-cupy"}
 ON_THE_LIBRARY, SEGMENTED = {"REFCOMM_SHARED_MEMORY": 0}, {"REFCOMM_SEGMENT_SIZE": "1M"}
-SLOW = pytest.mark.extended
 BY_DEVICE = f"cpu:mpi,cuda:{jobs.BACKEND}"
+FEW, PLENTY = {"TEST_PROCESSORS": "few"}, {"TEST_PROCESSORS": "plenty"}
+# Each launch's ranks, its selection of tests and its settings.
+LAUNCHES = {
+    "2": (2, "", PLENTY),
+    "3": (3, "not huge and not torch", SEGMENTED),
+    "4": (4, SMALL, FEW),
+    "5": (5, SMALL, FEW),
+    "1": (1, SMALL, {}),
+    "3-blocking": (3, "brief", ON_THE_LIBRARY | PLENTY),
+    "2-network": (2, SMALL, {"REFCOMM_TOPOLOGY": "network"} | PLENTY),
+    "3-unchecked": (3, f"{SMALL} and not checked", {"REFCOMM_CHECK": 0}),
+    "3-verified": (3, f"{SMALL} and not unverified", {"REFCOMM_VERIFY": "all"}),
+    "2-gpu-verified": (2, f"({GPU}) and not unverified", VERIFIED_ON_A_GPU),
+    "3-gpu-staged": (3, GPU, {"TEST_ARRAYS": "simulated", "REFCOMM_BACKEND": BY_DEVICE}),
+    "2-gpu-direct": (2, GPU, {"TEST_ARRAYS": "simulated-aware"} | PLENTY),
+}
 # UCC's data never goes through refcomm's shared memory.
-ON_MPI_ONLY = [
-    pytest.param(2, "", {**ON_THE_LIBRARY, "TEST_PROCESSORS": "plenty"}, id="2-library", marks=SLOW),
-    pytest.param(3, "not huge and not torch and not lazy", {**ON_THE_LIBRARY, **SEGMENTED}, id="3-library"),
-    pytest.param(5, SMALL, {"TEST_HOSTS": "abaca", "TEST_PROCESSORS": "few"}, id="5-on-3-hosts", marks=SLOW),
-    pytest.param(3, "levels", {"TEST_HOSTS": "aba"}, id="3-on-2-hosts"),
-]
+if jobs.BACKEND == "mpi":
+    LAUNCHES |= {
+        "2-library": (2, "", ON_THE_LIBRARY | PLENTY),
+        "3-library": (3, "not huge and not torch and not lazy", ON_THE_LIBRARY | SEGMENTED),
+        "5-on-3-hosts": (5, SMALL, {"TEST_HOSTS": "abaca"} | FEW),
+        "3-on-2-hosts": (3, "levels", {"TEST_HOSTS": "aba"}),
+    }
+ON_EACH_MPI = ("1", "2", "3", "3-blocking", "3-on-2-hosts")
 
 
 @pytest.mark.parametrize(
     ("ranks", "selection", "settings"),
     [
-        pytest.param(2, "", {"TEST_PROCESSORS": "plenty"}, id="2"),
-        pytest.param(3, "not huge and not torch", SEGMENTED, id="3"),
-        pytest.param(4, SMALL, {"TEST_PROCESSORS": "few"}, id="4"),
-        pytest.param(5, SMALL, {"TEST_PROCESSORS": "few"}, id="5"),
-        pytest.param(1, SMALL, {}, id="1"),
-        pytest.param(3, "brief", {**ON_THE_LIBRARY, "TEST_PROCESSORS": "plenty"}, id="3-blocking"),
-        pytest.param(2, SMALL, {"REFCOMM_TOPOLOGY": "network", "TEST_PROCESSORS": "plenty"}, id="2-network"),
-        pytest.param(3, f"{SMALL} and not checked", {"REFCOMM_CHECK": 0}, id="3-unchecked"),
-        pytest.param(3, f"{SMALL} and not unverified", {"REFCOMM_VERIFY": "all"}, id="3-verified"),
-        pytest.param(2, f"({GPU}) and not unverified", VERIFIED_ON_A_GPU, id="2-gpu-verified"),
-        pytest.param(3, GPU, {"TEST_ARRAYS": "simulated", "REFCOMM_BACKEND": BY_DEVICE}, id="3-gpu-staged"),
-        pytest.param(2, GPU, {"TEST_ARRAYS": "simulated-aware", "TEST_PROCESSORS": "plenty"}, id="2-gpu-direct"),
-        *(ON_MPI_ONLY if jobs.BACKEND == "mpi" else ()),
+        pytest.param(*LAUNCHES[name], id=name, marks=[pytest.mark.extended] * (name not in ON_EACH_MPI))
+        for name in LAUNCHES
     ],
 )
 def test_suite(ranks, selection, settings, tmp_path, pytestconfig):

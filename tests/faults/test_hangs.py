@@ -59,6 +59,7 @@ def start(tmp_path):
 
 
 @both_ways
+@pytest.mark.each_mpi
 def test_a_rank_that_is_late_for_start_up(start, way):
     job = start("late_for_start_up", way, 3, REFCOMM_TIMEOUT=7, REFCOMM_WARN_AFTER=1)
     texts = "warning: ", "DistTimeoutError: ", "has not reached start-up", at("init" if way == "api" else "import")
@@ -92,6 +93,7 @@ def test_a_warning_does_not_cut_short_a_sleep_in_c(start):
 
 @both_ways
 @pytest.mark.parametrize("name", ["exits_before_start_up", "fails_an_import"])
+@pytest.mark.each_mpi
 def test_a_rank_that_ends_before_start_up_ends_the_job(start, name, way):
     job = start(name, way)
     # Open MPI's launcher ends such a job by itself, and names the rank unless it fails in doing so.
@@ -299,6 +301,7 @@ def test_a_helper_that_failed_does_not_hide_a_later_death(start):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=lambda number: number.name)
+@pytest.mark.each_mpi
 def test_the_rank_that_died_first(start, number):
     job = start("never_stops", "run", 4)
     pid = job.pids()[1]
@@ -347,6 +350,7 @@ def test_a_librarys_call_is_shown_at_the_users_line(start, way, tmp_path):
 
 
 @both_ways
+@pytest.mark.each_mpi
 def test_the_monitor_is_one_process_that_is_nobodys_child_and_has_no_port(start, way):
     job = start("finishes_first", way, 3)
     job.pids()

@@ -5,8 +5,6 @@ import os
 import signal
 import sys
 
-import pytest
-
 from tests import jobs
 from tests.cluster.checks import KILLED, PATH, PROGRAM, SCRIPTS, SUPERVISE, ends_with_the_verdict, ready
 
@@ -15,7 +13,6 @@ def supervised(folder, *arguments, **settings):
     return jobs.Job(0, [*SUPERVISE, *arguments], folder, **settings)
 
 
-@pytest.mark.extended
 def test_a_launcher_that_hangs_after_a_death_is_ended(tmp_path):
     hanging = ["sh", "-c", '"$@"; trap "" TERM; sleep 999', "sh"]
     local = ["--local-dir", tmp_path / "node", "--each-node", "env"]
@@ -49,7 +46,6 @@ def test_a_rank_that_the_launcher_kills_at_the_time_limit_is_not_blamed(tmp_path
     assert ends_with_the_verdict(job.output, tmp_path, 3) in ([("missing", [1])], [("unknown", [])])
 
 
-@pytest.mark.extended
 def test_the_pbs_template_with_what_pbs_would_give_it(tmp_path):
     work, tools = tmp_path / "a user's folder", tmp_path / "bin"
     for folder in (work, tools):

@@ -118,6 +118,7 @@ def test_a_wait_that_keeps_the_gil_times_out(start):
         ("library_aborts", 2, ("exited", [1]), [f"called MPI_Abort(3) at {at('abort')}"]),
     ],
 )
+@pytest.mark.each_mpi
 def test_provable_faults(start, name, ranks, finding, texts):
     assert jobs.findings_of(start(name, ranks), *texts) == [finding]
 

@@ -133,7 +133,6 @@ def test_three(comm):
 PROJECT = "def work(rank):\n    if rank:\n        return 'others'\n    return 'first'\n\ndef unused():\n    return 0"
 
 
-@pytest.mark.extended
 def test_selection(pytester, run):
     pytester.makepyfile(test_three=THREE, project=PROJECT)
     assert run("-x").by_name == {"test_one": "passed", "test_two": "failure"}
@@ -142,7 +141,6 @@ def test_selection(pytester, run):
     assert outcomes.by_name == {"test_one": "passed"} and "rank 1: from others" in outcomes.output
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize(
     ("lead", "options"),
     [
@@ -162,7 +160,6 @@ def test_coverage_adds_up_over_the_ranks(lead, options, pytester, run):
     assert json.loads((pytester.path / "coverage.json").read_text())["files"]["project.py"]["missing_lines"] == [7]
 
 
-@pytest.mark.extended
 def test_under_xdist_a_session_fixture_that_fails_at_the_end_is_an_error(pytester, run):
     pytester.makepyfile(
         "import pytest\n@pytest.fixture(scope='session')\ndef store():\n    yield\n    raise OSError('not saved')\n"

@@ -71,6 +71,7 @@ def test_a_suspicion_is_said_once_and_changes_nothing(name, mark, field, text, t
         ("overflow", "finite", "overflow", "nonfinite", [], "overflowed"),
     ],
 )
+@pytest.mark.each_mpi
 def test_the_job_is_ended(name, check, mark, kind, culprits, text, tmp_path):
     job = run(name, tmp_path, "--verify", check)
     assert jobs.findings_of(job, text, at(mark)) == [(kind, culprits)], job.output

@@ -8,7 +8,6 @@ from tests import jobs
 from tests.watch.harness import RUN, Watched, torchrun
 
 PROGRAM = Path(__file__).with_name("training.py")
-pytestmark = pytest.mark.extended
 
 
 @pytest.fixture(params=["watched", "backend"])
