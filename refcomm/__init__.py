@@ -7,43 +7,27 @@ PYTEST_DONT_REWRITE: pytest takes any package with a plugin for test code, and w
 
 from refcomm._version import __version__
 from refcomm.api.barriers import barrier, monitored_barrier
-from refcomm.api.collectives import (
+from refcomm.api.gpus import select_gpu
+from refcomm.api.groups import (
+    get_backend,
+    get_global_rank,
+    get_group_rank,
+    get_process_group_ranks,
+    group_from_comm,
+    new_group,
+    new_subgroups,
+    new_subgroups_by_enumeration,
+)
+from refcomm.api.movements import (
     all_gather,
     all_gather_coalesced,
     all_gather_into_tensor,
     all_gather_single,
-    all_reduce,
-    all_reduce_coalesced,
     all_to_all,
     all_to_all_single,
     broadcast,
     gather,
-    reduce,
-    reduce_scatter,
-    reduce_scatter_single,
-    reduce_scatter_tensor,
-    scan,
     scatter,
-)
-from refcomm.api.gpus import select_gpu
-from refcomm.api.groups import (
-    GroupMember,
-    destroy_process_group,
-    dump_trace,
-    get_backend,
-    get_global_rank,
-    get_group_rank,
-    get_local_rank,
-    get_process_group_ranks,
-    get_rank,
-    get_world_size,
-    group,
-    group_from_comm,
-    init_process_group,
-    is_initialized,
-    new_group,
-    new_subgroups,
-    new_subgroups_by_enumeration,
 )
 from refcomm.api.numbers import all_reduce_value, exact_sum
 from refcomm.api.objects import (
@@ -55,7 +39,27 @@ from refcomm.api.objects import (
     send_object_list,
 )
 from refcomm.api.point_to_point import P2POp, batch_isend_irecv, irecv, isend, recv, send, sendrecv
+from refcomm.api.reductions import (
+    all_reduce,
+    all_reduce_coalesced,
+    reduce,
+    reduce_scatter,
+    reduce_scatter_single,
+    reduce_scatter_tensor,
+    scan,
+)
 from refcomm.api.replicas import assert_replicated
+from refcomm.api.world import (
+    GroupMember,
+    destroy_process_group,
+    dump_trace,
+    get_local_rank,
+    get_rank,
+    get_world_size,
+    group,
+    init_process_group,
+    is_initialized,
+)
 from refcomm.commtensor.tensor import CommTensor
 from refcomm.core.point_to_point import NO_PEER
 from refcomm.core.work import Work

@@ -7,7 +7,24 @@ from dataclasses import dataclass, field
 
 
 class ReduceOp(enum.Enum):
-    """How a reduction combines the ranks' values."""
+    """How a reduction combines the ranks' values.
+
+    Attributes:
+        SUM: The sum. For bools, it is their OR.
+        AVG: The mean, of float or complex values.
+        PRODUCT: The product. For bools, it is their AND.
+        MIN: The least value, of any but complex ones. A NaN is kept.
+        MAX: The greatest value, of any but complex ones. A NaN is kept.
+        BAND: The bitwise AND of integers or bools.
+        BOR: The bitwise OR of integers or bools.
+        BXOR: The bitwise exclusive OR of integers or bools.
+
+    Examples:
+        >>> x = np.array([1.0, 8.0]) if rank == 0 else np.array([3.0, 2.0])
+        >>> dist.all_reduce(x, dist.ReduceOp.MAX)
+        >>> x
+        array([3., 8.])
+    """
 
     SUM = enum.auto()
     AVG = enum.auto()

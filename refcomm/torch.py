@@ -18,10 +18,32 @@ __all__ = ["watch"]
 
 
 def watch(*, timeout: float | _timedelta | None = None, check: bool | None = None) -> None:
-    """Track this process's calls on NCCL, gloo or any other backend, as `refcomm run` does.
+    """Track this process's `torch.distributed` calls on NCCL, gloo or any other backend, as `refcomm run` does.
 
-    Call it on every rank, before `init_process_group`. The job is ended once a call has waited for `timeout` seconds.
-    With `check`, ranks compare each blocking collective before they make it.
+    Call it on every rank, before PyTorch's `init_process_group`. It needs no MPI library. Verdicts go to stderr, and a
+    fault ends the job instead of raising an error.
+
+    Args:
+        timeout: End the job once a call has waited this long. The default is `REFCOMM_TIMEOUT`. Without either, only
+            PyTorch's own timeout applies.
+        check: Have the ranks compare each blocking collective before they make it. The default is `REFCOMM_CHECK`, or
+            else off.
+
+    Raises:
+        ValueError: `timeout` is not a positive duration, or a `REFCOMM_` setting is invalid.
+
+    Examples:
+        Under `torchrun`:
+
+        >>> import torch
+        >>> import refcomm.torch
+        >>> refcomm.torch.watch(timeout=600)
+        >>> torch.distributed.init_process_group("gloo")
+        >>> x = torch.tensor([1, 2]) * 10**rank
+        >>> torch.distributed.all_reduce(x)
+        >>> x
+        tensor([11, 22])
+        >>> torch.distributed.destroy_process_group()
     """
     seconds = timeout.total_seconds() if isinstance(timeout, _timedelta) else timeout
     if seconds is not None and (isinstance(seconds, (bool, str)) or not seconds > 0):

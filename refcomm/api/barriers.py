@@ -25,15 +25,56 @@ def barrier(
     device_ids: Sequence[int] | None = None,
     timeout: Timeout | None = None,
 ) -> Work | None:
-    """Return once every rank has called this. `timeout` replaces the group's; `device_ids` has no effect."""
+    """Wait until every rank of the group has called `barrier`.
+
+    Args:
+        group: The group; by default the world.
+        async_op: Return at once, without waiting for the call to end.
+        device_ids: Accepted as in PyTorch, and has no effect.
+        timeout: How long to wait, in place of the group's timeout.
+
+    Returns:
+        A `Work` if `async_op` is set, and otherwise None.
+
+    Raises:
+        DistTimeoutError: A rank has not come in time.
+        CollectiveMismatchError: A rank makes another collective at this point.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> if rank == 0:
+        ...     Path("ready").touch()
+        >>> dist.barrier()
+        >>> Path("ready").exists()
+        True
+    """
     return _barrier(ops.BARRIER, group, async_op, timeout)
 
 
 def monitored_barrier(group: GroupLike = None, timeout: Timeout | None = None, wait_all_ranks: bool = False) -> None:
-    """A barrier that raises `MonitoredBarrierError` on every rank that came, naming those that did not.
+    """Wait for every rank of the group, or raise on all ranks that came, naming those that did not.
 
-    The first timeout to run out ends it for all. With `wait_all_ranks` it always waits that long and names
-    every absent rank; without, it fails as soon as one is known never to come.
+    It works whichever ranks are missing, rank 0 included. The first timeout to run out ends the barrier for all, and
+    the error comes within a second of that. A rank that comes later is told that it was late.
+
+    Args:
+        group: The group; by default the world.
+        timeout: How long to wait, in place of the group's timeout.
+        wait_all_ranks: Always wait for the whole timeout, and name every absent rank. By default, the barrier fails as
+            soon as one rank is known never to come.
+
+    Raises:
+        MonitoredBarrierError: Some ranks have not come. The group is broken afterwards.
+        CollectiveMismatchError: A rank makes another collective at this point.
+
+    Examples:
+        >>> dist.monitored_barrier(timeout=60)
+        >>> if rank == 0:  # Rank 1 skips the second barrier.
+        ...     try:
+        ...         dist.monitored_barrier(timeout=60)
+        ...     except dist.MonitoredBarrierError as error:
+        ...         print(error.missing_ranks)
+        [1]  # rank 0
     """
     _barrier(ops.MONITORED_BARRIER, group, False, timeout, bool(wait_all_ranks))
 

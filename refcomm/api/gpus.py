@@ -15,11 +15,24 @@ _has_guessed = False
 
 
 def select_gpu() -> int:
-    """Make this rank's GPU the current one, for CuPy and for PyTorch if that is imported, and return its index.
+    """Make this rank's GPU the current one, for CuPy and also for PyTorch if that is imported.
 
     A host's ranks take the visible devices in turn, so `CUDA_VISIBLE_DEVICES` is respected. Call this before
     `init_process_group`, so that MPI and UCC find the device when they start. If the launcher does not say which of
     its host's ranks this is, it takes device 0, with a warning if there are other ranks and other devices.
+
+    Returns:
+        The device's index.
+
+    Raises:
+        DistBackendError: CuPy cannot be imported, or finds no device.
+
+    Examples:
+        With two GPUs:
+
+        >>> dist.select_gpu()
+        0  # rank 0
+        1  # rank 1
     """
     global _has_guessed
     count, local_rank = cuda.device_count(), launchers.local_rank(os.environ)

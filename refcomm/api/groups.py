@@ -1,123 +1,17 @@
-"""Starting and ending the world, and making groups."""
+"""Making groups, and translating their ranks."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 from refcomm import ops
-from refcomm.api.gpus import warn_if_gpu_was_guessed
-from refcomm.config import Timeout, backends_by_device, read_settings, seconds
+from refcomm.config import Timeout, backends_by_device, seconds
 from refcomm.core import hints
 from refcomm.core.group import Group
 from refcomm.core.point_to_point import NO_PEER
-from refcomm.records.flight_recorder import to_dump
 from refcomm.runtime.world import NON_GROUP_MEMBER, GroupLike, ProcessGroup, current, member, resolve_rank, whole_number
-
-
-class _HasWorld(type):
-    @property
-    def WORLD(cls) -> ProcessGroup | None:
-        """The group of all ranks, or None before `init_process_group`."""
-        return current.handle
-
-
-class group(metaclass=_HasWorld):
-    """Holds `group.WORLD`."""
-
-
-class GroupMember(metaclass=_HasWorld):
-    """Holds `WORLD`, and `NON_GROUP_MEMBER`, which `new_group` returns to ranks outside the group."""
-
-    NON_GROUP_MEMBER = NON_GROUP_MEMBER
-
-
-def init_process_group(
-    backend: str | None = None,
-    init_method: str | None = None,
-    timeout: Timeout | None = None,
-    world_size: int = -1,
-    rank: int = -1,
-    store: Any = None,
-    group_name: str = "",
-    pg_options: Any = None,
-    device_id: Any = None,
-    _ranks: list[int] | None = None,
-    *,
-    comm: Any = None,
-) -> None:
-    """Join the ranks that the launcher started, or those of the mpi4py communicator `comm`.
-
-    A `rank` or `world_size` that is given must be MPI's. MPI does the rendezvous, so `init_method`, `store`,
-    `group_name`, `pg_options` and `device_id` are accepted and have no effect.
-    """
-    settings = read_settings()
-    if backend is not None:
-        backends_by_device(backend)
-        settings = replace(settings, backend=backend.lower())
-    if timeout is not None:
-        settings = replace(settings, timeout=seconds(timeout))
-    if _ranks is not None:
-        raise ValueError(f"_ranks: expected None, got {_ranks!r}; to choose or reorder ranks, pass comm")
-    current.start(settings, comm, rank, world_size)
-    warn_if_gpu_was_guessed()
-
-
-def destroy_process_group(group: GroupLike = None) -> None:
-    """Leave a group, or the world and all of its groups, once this rank's collectives and sends on it have ended."""
-    target = member(group)
-    runtime = current.require()
-    if target is runtime.world:
-        current.stop()
-    elif target is not None:
-        runtime.ensure_usable_here()
-        runtime.destroy_group(target)
-
-
-def is_initialized() -> bool:
-    """Whether `init_process_group` has been called, and the world not destroyed since."""
-    return current.runtime is not None
-
-
-def get_rank(group: GroupLike = None) -> int:
-    """This process's rank in the group, or -1 if it is not a member."""
-    target = member(group)
-    return -1 if target is None else target.rank
-
-
-def get_world_size(group: GroupLike = None) -> int:
-    """The number of ranks in the group, or -1 if this process is not a member."""
-    target = member(group)
-    return -1 if target is None else target.size
-
-
-def get_local_rank() -> int:
-    """This process's number among the world's ranks on its host."""
-    return current.require().local_rank
-
-
-def get_backend(group: GroupLike = None) -> str:
-    """The group's backend, as it was given."""
-    return _own(group).backend
-
-
-def get_group_rank(group: GroupLike, global_rank: int) -> int:
-    """The rank in `group` of a global rank. `NO_PEER` stays what it is."""
-    target, rank = _own(group), whole_number(global_rank, "global_rank")
-    return NO_PEER if rank in target.no_peers else resolve_rank(target, "global_rank", rank, None)
-
-
-def get_global_rank(group: GroupLike, group_rank: int) -> int:
-    """The global rank of a rank in `group`. `NO_PEER` stays what it is."""
-    target, rank = _own(group), whole_number(group_rank, "group_rank")
-    return NO_PEER if rank in target.no_peers else target.ranks[resolve_rank(target, "rank", None, rank)]
-
-
-def get_process_group_ranks(group: GroupLike) -> list[int]:
-    """The group's global ranks, in the order of their group ranks."""
-    return list(_own(group).ranks)
 
 
 def new_group(
@@ -130,10 +24,41 @@ def new_group(
     device_id: Any = None,
     sort_ranks: bool = True,
 ) -> ProcessGroup | int:
-    """Make a group of some global ranks. Others get `GroupMember.NON_GROUP_MEMBER`, on which calls do nothing.
+    """Make a group of some of the world's ranks.
 
-    Every rank of the world must make this call, with the same `ranks`; with `use_local_synchronization`, only
-    the members must. `timeout` and `backend` default to the world's.
+    Every rank of the world calls it with the same `ranks`, even one that is not among them. A group takes two MPI
+    communicators, so MPICH allows about 1,000 groups at a time. `destroy_process_group(group)` gives them back.
+
+    Args:
+        ranks: The members' global ranks; by default all.
+        timeout: How long a call on a new group may wait; by default the world's timeout.
+        backend: As for `init_process_group`; by default the world's backend.
+        pg_options: Accepted as in PyTorch, and has no effect.
+        use_local_synchronization: Only the members need call. Lists that differ then show as a deadlock, and not as a
+            mismatch.
+        group_desc: A description for messages and records.
+        device_id: Accepted as in PyTorch, and has no effect.
+        sort_ranks: Number the members in the order of their global ranks. If false, the order is that of `ranks`.
+
+    Returns:
+        The group, or on a rank outside it `GroupMember.NON_GROUP_MEMBER`, on which calls do nothing.
+
+    Raises:
+        ValueError: `ranks` is empty, or has a rank twice or one that does not exist.
+        CollectiveMismatchError: Ranks differ in `ranks` or `backend`.
+        DistBackendError: MPI has run out of communicators, or UCC cannot be loaded.
+
+    Examples:
+        On 4 ranks:
+
+        >>> odd = dist.new_group([1, 3])
+        >>> x = np.array([rank])
+        >>> dist.all_reduce(x, group=odd)
+        >>> x
+        array([0])  # rank 0
+        array([4])  # rank 1
+        array([2])  # rank 2
+        array([4])  # rank 3
     """
     runtime = current.require()
     members = runtime.world.ranks if ranks is None else _rank_list(ranks, "ranks")
@@ -153,10 +78,32 @@ def new_group(
 
 
 def group_from_comm(comm: Any) -> ProcessGroup | int:
-    """Make a group with the ranks and the order of an mpi4py communicator. Only its members make this call.
+    """Make a group with the ranks and the order of an mpi4py communicator.
 
-    `MPI.COMM_NULL` gives `GroupMember.NON_GROUP_MEMBER`. On this group, `MPI.PROC_NULL` as a peer means `NO_PEER`.
-    The group does not depend on `comm`, which may be freed.
+    Only the communicator's members call it. If they pass communicators that differ, that shows as a deadlock. Each
+    call makes a new group, so keep the result. On this group, `MPI.PROC_NULL` as a peer means `NO_PEER`.
+
+    Args:
+        comm: An intracommunicator, such as a Cartesian one. It may be freed afterwards.
+
+    Returns:
+        The group, or `GroupMember.NON_GROUP_MEMBER` for `MPI.COMM_NULL`.
+
+    Raises:
+        TypeError: `comm` is not an intracommunicator.
+        ValueError: `comm` has a process that is not in refcomm's world.
+
+    Examples:
+        On 4 ranks:
+
+        >>> from mpi4py import MPI
+        >>> grid = MPI.COMM_WORLD.Create_cart([2, 2])
+        >>> column = dist.group_from_comm(grid.Sub([True, False]))
+        >>> dist.get_process_group_ranks(column)
+        [0, 2]  # rank 0
+        [1, 3]  # rank 1
+        [0, 2]  # rank 2
+        [1, 3]  # rank 3
     """
     runtime = current.require()
     runtime.ensure_usable_here()
@@ -177,9 +124,33 @@ def new_subgroups(
     pg_options: Any = None,
     group_desc: str | None = None,
 ) -> tuple[ProcessGroup | int | None, list[ProcessGroup | int]]:
-    """Split `group` into runs of `group_size` ranks, or by host. Returns this rank's subgroup, and all of them.
+    """Split a group into subgroups of consecutive ranks, or into one for each host.
 
-    Only the members of `group` make this call.
+    Every member of `group` calls it, and no other rank.
+
+    Args:
+        group_size: The size of each subgroup. By default, each host's ranks form one.
+        group: The group to split; by default the world.
+        timeout: How long a call on a new group may wait; by default the world's timeout.
+        backend: As for `init_process_group`; by default the world's backend.
+        pg_options: Accepted as in PyTorch, and has no effect.
+        group_desc: A description for messages and records.
+
+    Returns:
+        This rank's subgroup, and a list of all subgroups, in which the others are `GroupMember.NON_GROUP_MEMBER`.
+
+    Raises:
+        ValueError: `group_size` does not divide the group's size, or this rank is not a member of `group`.
+
+    Examples:
+        On 4 ranks:
+
+        >>> pair, pairs = dist.new_subgroups(2)
+        >>> dist.get_process_group_ranks(pair)
+        [0, 1]  # rank 0
+        [0, 1]  # rank 1
+        [2, 3]  # rank 2
+        [2, 3]  # rank 3
     """
     parent = _own(group)
     ranks, hosts = list(parent.ranks), current.require().hosts
@@ -202,7 +173,34 @@ def new_subgroups_by_enumeration(
     pg_options: Any = None,
     group_desc: str | None = None,
 ) -> tuple[ProcessGroup | int | None, list[ProcessGroup | int]]:
-    """Make one group for each list of ranks. Returns this rank's subgroup (or None), and all of them."""
+    """Make one group for each list of ranks.
+
+    Every rank of the world calls it with the same lists.
+
+    Args:
+        ranks_per_subgroup_list: Lists of global ranks. A rank may be in one of them at most.
+        timeout: How long a call on a new group may wait; by default the world's timeout.
+        backend: As for `init_process_group`; by default the world's backend.
+        pg_options: Accepted as in PyTorch, and has no effect.
+        group_desc: A description for messages and records.
+
+    Returns:
+        This rank's subgroup or None, and a list of all, in which the others are `GroupMember.NON_GROUP_MEMBER`.
+
+    Raises:
+        ValueError: A list is empty, or a rank appears twice or does not exist.
+        CollectiveMismatchError: Ranks differ in their lists or in `backend`.
+
+    Examples:
+        On 4 ranks:
+
+        >>> own, _ = dist.new_subgroups_by_enumeration([[0, 3], [1]])
+        >>> print(own and dist.get_process_group_ranks(own))
+        [0, 3]  # rank 0
+        [1]     # rank 1
+        None    # rank 2
+        [0, 3]  # rank 3
+    """
     name = "ranks_per_subgroup_list"
     if not isinstance(ranks_per_subgroup_list, Iterable):
         raise ValueError(f"{name}: expected lists of ranks, got {ranks_per_subgroup_list!r}")
@@ -211,12 +209,92 @@ def new_subgroups_by_enumeration(
     return _subgroups(parts, timeout, backend, group_desc, local=False)
 
 
-def dump_trace() -> dict[str, Any]:
-    """This rank's record of its latest calls, in the shape of PyTorch's flight recorder."""
-    runtime = current.require()
-    if runtime.is_forked:
-        runtime.ensure_usable_here()
-    return to_dump(runtime.tracker.read(whole=True))
+def get_backend(group: GroupLike = None) -> str:
+    """Return the name of a group's backend.
+
+    Args:
+        group: The group; by default the world.
+
+    Returns:
+        The backend as it was given, in lower case.
+
+    Raises:
+        ValueError: This rank is not a member of the group.
+
+    Examples:
+        >>> dist.get_backend(dist.new_group(backend="mpi"))
+        'mpi'
+    """
+    return _own(group).backend
+
+
+def get_group_rank(group: GroupLike, global_rank: int) -> int:
+    """Translate a global rank into a rank in a group.
+
+    Args:
+        group: A group that this rank is a member of.
+        global_rank: A member's global rank, or `NO_PEER`.
+
+    Returns:
+        The member's rank in the group. `NO_PEER` gives `NO_PEER`.
+
+    Raises:
+        ValueError: This rank or `global_rank` is not a member of the group.
+
+    Examples:
+        >>> backwards = dist.new_group([1, 0], sort_ranks=False)
+        >>> dist.get_group_rank(backwards, rank)
+        1  # rank 0
+        0  # rank 1
+    """
+    target, rank = _own(group), whole_number(global_rank, "global_rank")
+    return NO_PEER if rank in target.no_peers else resolve_rank(target, "global_rank", rank, None)
+
+
+def get_global_rank(group: GroupLike, group_rank: int) -> int:
+    """Translate a rank in a group into a global rank.
+
+    Args:
+        group: A group that this rank is a member of.
+        group_rank: A rank in the group, or `NO_PEER`.
+
+    Returns:
+        The member's global rank. `NO_PEER` gives `NO_PEER`, and so does `MPI.PROC_NULL` where the group accepts it.
+
+    Raises:
+        ValueError: This rank is not a member of the group, or `group_rank` is out of range.
+
+    Examples:
+        On 4 ranks:
+
+        >>> pair, _ = dist.new_subgroups(2)
+        >>> dist.get_global_rank(pair, 0)
+        0  # rank 0
+        0  # rank 1
+        2  # rank 2
+        2  # rank 3
+    """
+    target, rank = _own(group), whole_number(group_rank, "group_rank")
+    return NO_PEER if rank in target.no_peers else target.ranks[resolve_rank(target, "rank", None, rank)]
+
+
+def get_process_group_ranks(group: GroupLike) -> list[int]:
+    """List the members of a group.
+
+    Args:
+        group: A group that this rank is a member of, or None for the world.
+
+    Returns:
+        Their global ranks, in the order of their ranks in the group.
+
+    Raises:
+        ValueError: This rank is not a member of the group.
+
+    Examples:
+        >>> dist.get_process_group_ranks(dist.new_group([1, 0], sort_ranks=False))
+        [1, 0]
+    """
+    return list(_own(group).ranks)
 
 
 def _subgroups(

@@ -1,4 +1,4 @@
-"""Reductions that return a number. On a rank outside `group` they do nothing, and return None."""
+"""Reductions that return a number."""
 
 from __future__ import annotations
 
@@ -25,9 +25,30 @@ _INT64 = np.dtype(np.int64)
 def all_reduce_value(
     value: Any, op: ReduceOp = ReduceOp.SUM, group: GroupLike = None, *, label: str | None = None
 ) -> Any:
-    """Combine the ranks' Python or NumPy numbers, and return the result as the same type: 1.5 and 2.0 give 3.5.
+    """Combine one number from each rank, and return the result on every rank.
 
-    A Python int must fit an int64, but its sum or product need not. Otherwise the rules are those of `all_reduce`.
+    The rules for dtypes are those of `all_reduce`, so the `SUM` of bools is their OR. A Python int must fit an int64,
+    but its sum or product never wraps.
+
+    Args:
+        value: A Python or NumPy number.
+        op: How to combine the values.
+        group: The group; by default the world.
+        label: A name for the call, which must be the same on all ranks.
+
+    Returns:
+        A number of the same type as `value`, or None on a rank outside the group.
+
+    Raises:
+        TypeError: `value` is not a number.
+        ValueError: An int does not fit an int64, or `op` is not defined for the type.
+        CollectiveMismatchError: Ranks differ in `op` or in the type, as when one has an int and another a float.
+
+    Examples:
+        >>> dist.all_reduce_value(rank + 1)
+        3
+        >>> dist.all_reduce_value(0.5 if rank == 0 else 0.25, dist.ReduceOp.MIN)
+        0.25
     """
     if (target := member(group)) is None:
         return None
@@ -44,10 +65,32 @@ def all_reduce_value(
 
 
 def exact_sum(array: Any, group: GroupLike = None, *, label: str | None = None) -> Any:
-    """The sum of all ranks' elements as a Python float, rounded once: `math.fsum` of them, however they are split.
+    """Add up all elements of all ranks' arrays without rounding, and round the total once.
 
-    The arrays are all float32 or all float64, of any shapes. A NaN, or infinities of both signs, give NaN. Infinities
-    of one sign give that infinity, and so does a sum that is too large for a float.
+    The result is what `math.fsum` gives for all the elements together, however they are divided among the ranks. A
+    NaN, or infinities of both signs, give NaN. Infinities of one sign give that infinity. Where `math.fsum` raises on
+    overflow, this gives the right sum if a float can hold it, and otherwise an infinity.
+
+    The ranks make one reduction of 552 bytes. A GPU array is first copied to the host.
+
+    Args:
+        array: This rank's elements, in any shape. It is float32 on all ranks, or float64 on all.
+        group: The group; by default the world.
+        label: A name for the call, which must be the same on all ranks.
+
+    Returns:
+        The sum as a Python float, or None on a rank outside the group.
+
+    Raises:
+        TypeError: The array has another dtype.
+        CollectiveMismatchError: Some ranks have float32 and others float64.
+
+    Examples:
+        >>> x = np.array([1e100, 1.0]) if rank == 0 else np.array([-1e100])
+        >>> dist.exact_sum(x)
+        1.0
+        >>> dist.all_reduce_value(float(x.sum()))
+        0.0
     """
     if (target := member(group)) is None:
         return None

@@ -28,7 +28,26 @@ def broadcast_object_list(
     *,
     label: str | None = None,
 ) -> None:
-    """Replace the contents of every rank's `object_list` with those of `src` (rank 0 by default)."""
+    """Replace the contents of every rank's list with those of the root's list.
+
+    Args:
+        object_list: The objects on the root. On the other ranks, a list of any length to fill.
+        src: The root's global rank; by default 0.
+        group: The group; by default the world.
+        device: Accepted as in PyTorch, and has no effect.
+        group_src: The root's rank in the group, in place of `src`.
+        label: A name for the call, which must be the same on all ranks.
+
+    Raises:
+        TypeError: `object_list` is not a list, or on the root, an object cannot be pickled.
+        CollectiveMismatchError: Ranks name different roots.
+
+    Examples:
+        >>> objects = [{"steps": 100}, "adam"] if rank == 0 else []
+        >>> dist.broadcast_object_list(objects, src=0)
+        >>> objects
+        [{'steps': 100}, 'adam']
+    """
     if (target := member(group)) is None:
         return
     root = resolve_rank(target, "src", src, group_src, default=0)
@@ -40,7 +59,24 @@ def broadcast_object_list(
 
 
 def all_gather_object(object_list: list[Any], obj: Any, group: GroupLike = None, *, label: str | None = None) -> None:
-    """Set `object_list[i]` to the `obj` of group rank i."""
+    """Give every rank a copy of each rank's object.
+
+    Args:
+        object_list: A list with one item for each rank. Item i is replaced by the `obj` of group rank i.
+        obj: This rank's object.
+        group: The group; by default the world.
+        label: A name for the call, which must be the same on all ranks.
+
+    Raises:
+        TypeError: `obj` cannot be pickled.
+        ValueError: The list has not one item for each rank.
+
+    Examples:
+        >>> objects = [None, None]
+        >>> dist.all_gather_object(objects, {"rank": rank})
+        >>> objects
+        [{'rank': 0}, {'rank': 1}]
+    """
     if (target := member(group)) is None:
         return
     _expect_list(object_list, "object_list", target.size)
@@ -57,7 +93,29 @@ def gather_object(
     *,
     label: str | None = None,
 ) -> None:
-    """On `dst` (rank 0 by default), set `object_gather_list[i]` to the `obj` of group rank i. Others pass no list."""
+    """Give the root a copy of each rank's object.
+
+    Args:
+        obj: This rank's object.
+        object_gather_list: On the root, a list with one item for each rank. Item i is replaced by the `obj` of group
+            rank i. The other ranks pass None.
+        dst: The root's global rank; by default 0.
+        group: The group; by default the world.
+        group_dst: The root's rank in the group, in place of `dst`.
+        label: A name for the call, which must be the same on all ranks.
+
+    Raises:
+        TypeError: `obj` cannot be pickled.
+        ValueError: The root's list has not one item for each rank, or another rank passes a list.
+        CollectiveMismatchError: Ranks name different roots.
+
+    Examples:
+        >>> objects = [None, None] if rank == 0 else None
+        >>> dist.gather_object({"rank": rank}, objects, dst=0)
+        >>> print(objects)
+        [{'rank': 0}, {'rank': 1}]  # rank 0
+        None                        # rank 1
+    """
     if (target := member(group)) is None:
         return
     root = resolve_rank(target, "dst", dst, group_dst, default=0)
@@ -80,7 +138,29 @@ def scatter_object_list(
     *,
     label: str | None = None,
 ) -> None:
-    """On group rank i, set `scatter_object_output_list[0]` to item i of the input list of `src` (rank 0 by default)."""
+    """Give each rank one of the root's objects.
+
+    Args:
+        scatter_object_output_list: A list whose first item is replaced by this rank's object.
+        scatter_object_input_list: On the root, one object for each rank. Item i goes to group rank i. On the other
+            ranks it is ignored.
+        src: The root's global rank; by default 0.
+        group: The group; by default the world.
+        group_src: The root's rank in the group, in place of `src`.
+        label: A name for the call, which must be the same on all ranks.
+
+    Raises:
+        TypeError: On the root, an object cannot be pickled.
+        ValueError: The output list is empty, or the root has not one object for each rank.
+        CollectiveMismatchError: Ranks name different roots.
+
+    Examples:
+        >>> own = [None]
+        >>> dist.scatter_object_list(own, ["a.csv", "b.csv"] if rank == 0 else None, src=0)
+        >>> own
+        ['a.csv']  # rank 0
+        ['b.csv']  # rank 1
+    """
     if (target := member(group)) is None:
         return
     root, name = resolve_rank(target, "src", src, group_src, default=0), "scatter_object_input_list"
@@ -107,7 +187,29 @@ def send_object_list(
     group_dst: int | None = None,
     use_batch: bool = False,
 ) -> None:
-    """Send a list of objects to `dst`, as one message with tag 0."""
+    """Send a list of objects to another rank, as one message with tag 0.
+
+    Args:
+        object_list: The objects to send.
+        dst: The receiver's global rank, or `NO_PEER`.
+        group: The group; by default the world.
+        device: Accepted as in PyTorch, and has no effect.
+        group_dst: The receiver's rank in the group, in place of `dst`.
+        use_batch: Accepted as in PyTorch, and has no effect.
+
+    Raises:
+        TypeError: `object_list` is not a list, or an object cannot be pickled.
+        ValueError: The receiver is missing, is not in the group or is this rank.
+
+    Examples:
+        >>> objects = ["task", 7] if rank == 0 else []
+        >>> if rank == 0:
+        ...     dist.send_object_list(objects, dst=1)
+        ... else:
+        ...     sender = dist.recv_object_list(objects, src=0)
+        >>> objects
+        ['task', 7]
+    """
     if (target := member(group)) is None:
         return
     if (peer := find_peer(ops.SEND_OBJECT_LIST, target, dst, group_dst)) == NO_PEER:
@@ -124,7 +226,30 @@ def recv_object_list(
     group_src: int | None = None,
     use_batch: bool = False,
 ) -> int:
-    """Replace the contents of `object_list` with what `src`, or any rank, sent. Returns the sender's global rank."""
+    """Wait for a list of objects from `send_object_list`.
+
+    Args:
+        object_list: A list of any length, whose contents are replaced.
+        src: The sender's global rank, `NO_PEER`, or None for any rank.
+        group: The group; by default the world.
+        device: Accepted as in PyTorch, and has no effect.
+        group_src: The sender's rank in the group, in place of `src`.
+        use_batch: Accepted as in PyTorch, and has no effect.
+
+    Returns:
+        The sender's global rank, as from `recv`.
+
+    Raises:
+        ValueError: The sender is not in the group or is this rank.
+        CollectiveMismatchError: The next message with tag 0 holds an array. It is discarded.
+
+    Examples:
+        >>> if rank == 0:
+        ...     print(dist.recv_object_list(objects := []), objects)
+        ... else:
+        ...     dist.send_object_list(["done", 0.5], dst=0)
+        1 ['done', 0.5]  # rank 0
+    """
     if (target := member(group)) is None:
         return -1
     if (peer := find_peer(ops.RECV_OBJECT_LIST, target, src, group_src)) == NO_PEER:

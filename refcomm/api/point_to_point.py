@@ -1,7 +1,4 @@
-"""Messages between two ranks. Those with the same sender, receiver and tag arrive in the order sent.
-
-With `NO_PEER` as its peer, a call does nothing and does not look at its array. Its Work has ended already.
-"""
+"""Messages between two ranks. Those with the same sender, receiver and tag arrive in the order sent."""
 
 from __future__ import annotations
 
@@ -23,14 +20,58 @@ from refcomm.runtime.world import GroupLike, current, member, resolve_peer, whol
 def send(
     tensor: Any, dst: int | None = None, group: GroupLike = None, tag: int = 0, group_dst: int | None = None
 ) -> None:
-    """Send `tensor` to `dst`. A short message is buffered; a long one waits for its receive."""
+    """Send an array to another rank, and return once the array may be changed again.
+
+    Up to 3 KiB of host memory is buffered. A longer message may wait for its receive, as in MPI.
+
+    Args:
+        tensor: The array to send.
+        dst: The receiver's global rank, or `NO_PEER`.
+        group: The group; by default the world.
+        tag: A number that the receive must give too.
+        group_dst: The receiver's rank in the group, in place of `dst`.
+
+    Raises:
+        ValueError: The receiver is missing, is not in the group or is this rank, or `tag` is out of range.
+
+    Examples:
+        >>> x = np.array([1, 2]) if rank == 0 else np.zeros(2, int)
+        >>> if rank == 0:
+        ...     dist.send(x, dst=1)
+        ... else:
+        ...     sender = dist.recv(x, src=0)
+        >>> x
+        array([1, 2])
+    """
     message(ops.SEND, group, tensor, dst, group_dst, tag, False)
 
 
 def isend(
     tensor: Any, dst: int | None = None, group: GroupLike = None, tag: int = 0, group_dst: int | None = None
 ) -> Work | None:
-    """Start to send `tensor`, which must not be changed until the Work has ended."""
+    """Start to send an array to another rank, and return at once.
+
+    Args:
+        tensor: The array to send. Do not change it until the call has ended.
+        dst: The receiver's global rank, or `NO_PEER`.
+        group: The group; by default the world.
+        tag: A number that the receive must give too.
+        group_dst: The receiver's rank in the group, in place of `dst`.
+
+    Returns:
+        A `Work`, or None on a rank outside the group.
+
+    Raises:
+        ValueError: The receiver is missing, is not in the group or is this rank, or `tag` is out of range.
+
+    Examples:
+        >>> work = dist.isend(np.array([1, 2]) * 10**rank, dst=1 - rank)
+        >>> x = np.empty(2, int)
+        >>> sender = dist.recv(x, src=1 - rank)
+        >>> work.wait(), x
+        (True, array([10, 20]))  # rank 0
+        (True, array([1, 2]))    # rank 1
+    """
     work: Work | None = message(ops.SEND, group, tensor, dst, group_dst, tag, True)
     return work
 
@@ -38,9 +79,30 @@ def isend(
 def recv(
     tensor: Any, src: int | None = None, group: GroupLike = None, tag: int = 0, group_src: int | None = None
 ) -> int:
-    """Fill `tensor` from `src`, or from any rank if that is None. Returns the sender's global rank.
+    """Wait for a message, and write it into an array.
 
-    A message of another dtype or element count is discarded, and raises `CollectiveMismatchError`.
+    Args:
+        tensor: The array to fill. It needs the message's dtype and number of elements, in any shape.
+        src: The sender's global rank, `NO_PEER`, or None for any rank.
+        group: The group; by default the world.
+        tag: The number that the send gave.
+        group_src: The sender's rank in the group, in place of `src`.
+
+    Returns:
+        The sender's global rank. That is `NO_PEER` for a receive from `NO_PEER`, and -1 on a rank outside the group.
+
+    Raises:
+        ValueError: The sender is not in the group or is this rank, or `tag` is out of range.
+        CollectiveMismatchError: The message has another dtype or number of elements. It is discarded, `tensor` is
+            unchanged, and only the receiver raises.
+
+    Examples:
+        >>> x = np.zeros(2, int)
+        >>> if rank == 0:
+        ...     print(dist.recv(x, tag=7), x)
+        ... else:
+        ...     dist.send(np.array([10, 20]), dst=0, tag=7)
+        1 [10 20]  # rank 0
     """
     source: int = message(ops.RECV, group, tensor, src, group_src, tag, False)
     return source
@@ -49,7 +111,29 @@ def recv(
 def irecv(
     tensor: Any, src: int | None = None, group: GroupLike = None, tag: int = 0, group_src: int | None = None
 ) -> Work | None:
-    """Start a `recv`. The Work's `source_rank()` is the sender."""
+    """Start to receive a message into an array, and return at once.
+
+    Args:
+        tensor: The array to fill, as for `recv`. Do not use it until the call has ended.
+        src: The sender's global rank, `NO_PEER`, or None for any rank.
+        group: The group; by default the world.
+        tag: The number that the send gave.
+        group_src: The sender's rank in the group, in place of `src`.
+
+    Returns:
+        A `Work`, or None on a rank outside the group. If the message does not fit, the `Work` raises as `recv` does.
+
+    Raises:
+        ValueError: The sender is not in the group or is this rank, or `tag` is out of range.
+
+    Examples:
+        >>> x = np.empty(2, int)
+        >>> work = dist.irecv(x, src=1 - rank)
+        >>> dist.send(np.array([1, 2]) * 10**rank, dst=1 - rank)
+        >>> work.wait(), x
+        (True, array([10, 20]))  # rank 0
+        (True, array([1, 2]))    # rank 1
+    """
     work: Work | None = message(ops.RECV, group, tensor, src, group_src, tag, True)
     return work
 
@@ -57,15 +141,55 @@ def irecv(
 def sendrecv(
     send_tensor: Any, dst: int, recv_tensor: Any, src: int | None, group: GroupLike = None, tag: int = 0
 ) -> int:
-    """Send to `dst` and receive from `src` at once, so that a ring cannot deadlock. Returns the sender's global rank.
+    """Send one array and receive another at once, so that a ring of such calls cannot deadlock.
 
-    The arrays may overlap, or be the same. Both peers may be this rank itself, and either may be `NO_PEER`.
+    Each half pairs with any send or receive, and has its own entry in the record. A rank may exchange with itself.
+
+    Args:
+        send_tensor: The array to send.
+        dst: The receiver's global rank, or `NO_PEER`.
+        recv_tensor: The array to fill. It may overlap `send_tensor`, or be the same array.
+        src: The sender's global rank, `NO_PEER`, or None for any rank.
+        group: The group; by default the world.
+        tag: The tag of both messages.
+
+    Returns:
+        The sender's global rank, as from `recv`.
+
+    Raises:
+        ValueError: A peer is not in the group, only one of the two peers is this rank, or `tag` is out of range.
+        CollectiveMismatchError: The message that arrives has another dtype or number of elements than `recv_tensor`.
+
+    Examples:
+        >>> x = np.array([1, 2]) * 10**rank
+        >>> dist.sendrecv(x, 1 - rank, x, 1 - rank), x
+        (1, array([10, 20]))  # rank 0
+        (0, array([1, 2]))    # rank 1
     """
     return _exchange(group, send_tensor, dst, recv_tensor, src, tag)
 
 
 class P2POp:
-    """One `isend` or `irecv` of a `batch_isend_irecv`. `peer` is a global rank, `group_peer` one in the group."""
+    """Describes one send or receive for `batch_isend_irecv`. Making one sends nothing.
+
+    Args:
+        op: `refcomm.isend` or `refcomm.irecv`.
+        tensor: The array to send or to fill.
+        peer: The other side's global rank, or `NO_PEER`. A receive from any rank takes None.
+        group: The group; by default the world.
+        tag: The message's tag.
+        group_peer: The other side's rank in the group, in place of `peer`.
+
+    Raises:
+        ValueError: `op` is another function, the peer is not in the group, or `tag` is out of range.
+
+    Examples:
+        >>> backwards = dist.new_group([1, 0], sort_ranks=False)
+        >>> op = dist.P2POp(dist.isend, np.ones(2), 1 - rank, backwards)
+        >>> op.peer, op.group_peer
+        (1, 0)  # rank 0
+        (0, 1)  # rank 1
+    """
 
     def __init__(
         self,
@@ -92,7 +216,28 @@ class P2POp:
 
 
 def batch_isend_irecv(p2p_op_list: Sequence[P2POp]) -> list[Work]:
-    """Start several sends and receives on one group, in order. Returns a Work for each, so for none an empty list."""
+    """Start several sends and receives, in order, and return at once.
+
+    A batch may send to this rank itself if it also holds the receive. Nothing is sent unless all operations are valid.
+
+    Args:
+        p2p_op_list: The operations, all on one group.
+
+    Returns:
+        A `Work` for each operation. The list is empty for an empty batch, and on a rank outside the group.
+
+    Raises:
+        ValueError: An item is not a `P2POp`, the groups differ, or a message to this rank itself lacks its other half.
+
+    Examples:
+        >>> own, theirs = np.array([1, 2]) * 10**rank, np.empty(2, int)
+        >>> batch = [dist.P2POp(dist.isend, own, 1 - rank), dist.P2POp(dist.irecv, theirs, 1 - rank)]
+        >>> [work.wait() for work in dist.batch_isend_irecv(batch)]
+        [True, True]
+        >>> theirs
+        array([10, 20])  # rank 0
+        array([1, 2])    # rank 1
+    """
     works: list[Work] = _batch(p2p_op_list)
     return works
 

@@ -15,10 +15,34 @@ from refcomm.verify.replicas import Replica
 
 
 def assert_replicated(value: Any, group: GroupLike = None, *, label: str | None = None) -> None:
-    """Raise `CollectiveMismatchError` on every rank unless all hold the same logical value, bit for bit.
+    """Raise on every rank unless all ranks hold the same value, bit for bit.
 
-    `value` is an array, a number, a string, or lists and dicts of those, such as a `state_dict`. The error names the
-    odd rank and the first entry that differs. Ranks that agree exchange 8 bytes each.
+    An array's dtype and shape count. Its layout, device and library do not, and nor does the order of a dict's keys.
+    Ranks that agree exchange 8 bytes each.
+
+    Args:
+        value: An array, number, string, bytes object, set or None, or lists, tuples and dicts of those, such as a
+            `state_dict`.
+        group: The group; by default the world.
+        label: A name for the call, which must be the same on all ranks.
+
+    Raises:
+        CollectiveMismatchError: The values differ. The message names the first entry that does, `field` is `"value"`,
+            and `culprits` are the ranks in the minority. With two ranks there is no minority, so it is empty.
+        TypeError: `value` holds something that cannot be compared.
+
+    Examples:
+        On 4 ranks:
+
+        >>> state = {"dt": 0.2, "weights": np.ones(3)}
+        >>> dist.assert_replicated(state)
+        >>> if rank == 2:
+        ...     state["weights"][1] = 1.5
+        >>> dist.assert_replicated(state)
+        Traceback (most recent call last):
+        refcomm.errors.CollectiveMismatchError: mismatch in value at assert_replicated #2 ...; rank 2 differs.
+          rank 2: ['weights'][1] is 1.5, at ...
+          ranks 0-1,3: ['weights'][1] is 1.0, at ...
     """
     _compare(value, group, label)
 

@@ -126,10 +126,25 @@ _DEEP_COPY = describe("copy", copy.deepcopy)
 
 
 class CommTensor(Handle):
-    """Wraps a NumPy, PyTorch or CuPy array, without copying it, so that nobody need call `wait()`.
+    """Wraps an array, without copying it, so that the first use of its data waits for the calls that are using it.
 
-    Given to an asynchronous call, it remembers the call. The first use of its data waits, and gives a plain array.
-    Its shape, dtype and `repr` do not wait, and nor do its views, which are CommTensors too.
+    Pass it to an asynchronous call in place of the array, and leave out `wait()`. It has the array's attributes,
+    methods and operators. Those that read the data wait, and give plain values. Its shape, dtype and `repr` do not
+    wait, and nor do its views, which are CommTensors too. A call that has failed raises its error at the use.
+
+    Args:
+        array: A NumPy, PyTorch or CuPy array, or another CommTensor.
+
+    Raises:
+        TypeError: `array` is anything else.
+
+    Examples:
+        >>> x = dist.CommTensor(np.array([1, 2]) * 10**rank)
+        >>> work = dist.all_reduce(x, async_op=True)
+        >>> x.shape  # This does not wait.
+        (2,)
+        >>> x + 100  # This does.
+        array([111, 122])
     """
 
     __slots__ = ()

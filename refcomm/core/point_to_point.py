@@ -33,8 +33,13 @@ from refcomm.transports.base import Request, Start, Steps
 if TYPE_CHECKING:
     from refcomm.transports.team import Team
 
-# A peer with which every point-to-point call does nothing. No arithmetic on ranks comes near it.
+# No arithmetic on ranks comes near it.
 NO_PEER = -1_000_000_000
+"""A peer with which any send, receive or `P2POp` does nothing, as at the edge of a grid.
+
+Such a call is not recorded, and does not look at its array. Its `Work` has ended already, and a receive gives `NO_PEER`
+as its sender.
+"""
 
 _OBJECTS = "object"
 _MAX_TAG = 2**20 - 1

@@ -20,16 +20,32 @@ from refcomm.records.layout import POLLED
 class Work:
     """The handle of a call made with `async_op=True`, or of an `isend` or `irecv`.
 
-    The call goes on whether or not the handle and the arrays are kept.
+    The call goes on whether or not the handle and the arrays are kept. Leave the arrays alone until it has ended.
+
+    Examples:
+        >>> x = np.array([1, 2]) * 10**rank
+        >>> work = dist.all_reduce(x, async_op=True)
+        >>> work.wait(), x
+        (True, array([11, 22]))
+        >>> work.is_completed(), work.is_success(), work.exception()
+        (True, True, None)
     """
 
     def __init__(self, call: Call) -> None:
         self._call = call
 
     def wait(self, timeout: Timeout | None = None) -> bool:
-        """Block until the call has ended, and return True or raise its error.
+        """Block until the call has ended.
 
-        If `timeout` runs out first, this raises `DistTimeoutError` and breaks nothing: the call stays pending.
+        Args:
+            timeout: How long to wait, which may be 0. By default, only the group's timeout applies.
+
+        Returns:
+            True.
+
+        Raises:
+            DistTimeoutError: `timeout` has run out. That breaks nothing, and the call stays pending.
+            DistError: The call has failed.
         """
         call, limit = self._call, math.inf if timeout is None else seconds(timeout, allow_zero=True)
         if not (call.is_done or call.wait(limit)):
@@ -45,32 +61,75 @@ class Work:
         return True
 
     def is_completed(self) -> bool:
-        """Whether the call has ended, well or not. Never blocks."""
+        """Return whether the call has ended, with or without an error. It never blocks."""
         return self._call.poll()
 
     def is_success(self) -> bool:
-        """Whether the call has ended without an error."""
+        """Return whether the call has ended without an error. It never blocks."""
         return self.is_completed() and self.exception() is None
 
     def exception(self) -> BaseException | None:
-        """The call's error; None if it has succeeded or is still pending."""
+        """Return the call's error, or None if it has succeeded or is still pending. It never blocks.
+
+        Examples:
+            >>> work = dist.all_reduce(np.ones(rank + 1), async_op=True)
+            >>> while not work.is_completed():
+            ...     pass
+            >>> work.exception().field
+            'shape'
+        """
         call = self._call
         return call.context.hand_over(call.error, call.counters) if call.poll() and call.error is not None else None
 
     def result(self) -> list[Any]:
-        """Wait, and return the arrays that the call wrote, as they were passed."""
+        """Wait for the call, and return its outputs.
+
+        Returns:
+            A list of the output arrays, as they were passed. For a send it is empty.
+
+        Raises:
+            DistError: The call has failed.
+
+        Examples:
+            >>> dist.all_reduce(np.array([1, 2]) * 10**rank, async_op=True).result()
+            [array([11, 22])]
+        """
         self.wait()
         return list(self._call.outputs)
 
     def source_rank(self) -> int:
-        """Wait, and return the global rank that a receive got its message from."""
+        """Wait for a receive, and tell where its message came from.
+
+        Returns:
+            The sender's global rank, or `NO_PEER` for a receive from `NO_PEER`.
+
+        Raises:
+            ValueError: The call is not a receive.
+            DistError: The receive has failed.
+
+        Examples:
+            >>> work = dist.irecv(np.empty(1))
+            >>> dist.send(np.ones(1), dst=1 - rank)
+            >>> work.source_rank()
+            1  # rank 0
+            0  # rank 1
+        """
         if (op := self._call.signature.spec.op) != "recv":
             raise ValueError(f"source_rank: expected the Work of a receive, got that of {op}")
         self.wait()
         return self._call.source
 
     def get_future(self) -> Future:
-        """A future for `result()`."""
+        """Return a future that is done when the call has ended.
+
+        Returns:
+            A `Future` whose value is the list that `result` returns. Each call of this method gives the same one.
+
+        Examples:
+            >>> work = dist.all_reduce(np.array([1, 2]) * 10**rank, async_op=True)
+            >>> work.get_future().wait()
+            [array([11, 22])]
+        """
         if "_future" not in vars(self) and vars(self).setdefault("_future", made := Future(self)) is made:
             self._call.has_future = True
             self._call.when_done(made._resolve)
@@ -99,9 +158,16 @@ def verdict_behind(error: BaseException) -> BaseException:
 
 
 class Future(concurrent.futures.Future[Any]):
-    """A standard future that cannot be cancelled, with PyTorch's `wait`, `value` and `then`.
+    """A `concurrent.futures.Future` that cannot be cancelled, with PyTorch's `wait`, `value` and `then`.
 
-    Callbacks run on whichever thread ends the call, which may be refcomm's progress thread.
+    Callbacks run on whichever thread ends the call. That may be refcomm's progress thread, where they hold up other
+    pending calls for as long as they compute.
+
+    Examples:
+        >>> work = dist.all_reduce(np.array([1, 2]) * 10**rank, async_op=True)
+        >>> total = work.get_future().then(lambda done: int(done.value()[0].sum()))
+        >>> total.wait()
+        33
     """
 
     def __init__(self, work: Work) -> None:
@@ -110,17 +176,28 @@ class Future(concurrent.futures.Future[Any]):
         self.set_running_or_notify_cancel()
 
     def wait(self) -> Any:
-        """Block, and return the value or raise the error."""
+        """Block until the future is done, and return its value or raise its error."""
         return self.result()
 
     def value(self) -> Any:
-        """The value of a future that is done."""
+        """Return the value of a future that is done, or raise its error.
+
+        Raises:
+            RuntimeError: The future is not done yet.
+        """
         if not self.done():
             raise RuntimeError("the future is not done yet; use wait()")
         return self.result()
 
     def then(self, callback: Callable[[Future], Any]) -> Future:
-        """A future for `callback(self)`, which is called once this one is done."""
+        """Run a function once this future is done.
+
+        Args:
+            callback: A function that takes this future.
+
+        Returns:
+            A future for what `callback` returns or raises.
+        """
         chained = Future(self._work)
 
         def run(_: object) -> None:

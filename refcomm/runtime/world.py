@@ -24,7 +24,14 @@ NON_GROUP_MEMBER = -100
 
 
 class ProcessGroup:
-    """A group of ranks, as `new_group` returns it to its members."""
+    """A group of ranks, as `new_group` returns it to its members. Pass it as the `group` of any call.
+
+    Examples:
+        >>> backwards = dist.new_group([1, 0], group_desc="backwards", sort_ranks=False)
+        >>> backwards.rank(), backwards.size(), backwards.group_name, backwards.group_desc
+        (1, 2, '1', 'backwards')  # rank 0
+        (0, 2, '1', 'backwards')  # rank 1
+    """
 
     __slots__ = ("__weakref__", "_group")
 
@@ -32,20 +39,21 @@ class ProcessGroup:
         self._group = group
 
     def rank(self) -> int:
-        """This process's rank in the group."""
+        """Return this process's rank in the group."""
         return self._group.rank
 
     def size(self) -> int:
-        """The number of ranks in the group."""
+        """Return the number of ranks in the group."""
         return self._group.size
 
     @property
     def group_name(self) -> str:
-        """The name in messages and records. The world's is "0"."""
+        """The group's name in messages and records. The world's is `"0"`."""
         return self._group.counters.name
 
     @property
     def group_desc(self) -> str:
+        """The `group_desc` that the group was made with, or `"undefined"`. The world's is `"default_pg"`."""
         return self._group.counters.desc
 
     def __repr__(self) -> str:

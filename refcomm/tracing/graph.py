@@ -81,9 +81,19 @@ def _shown(tree: Any) -> str:
 
 
 class Graph:
-    """The array operations and the communication of one run of a function, on this rank.
+    """The array operations and the communication of one run of a function on this rank, as `trace` returns them.
 
-    Call it to run them again, on arguments of the same shapes and dtypes. `str(graph)` lists one node a line.
+    `str(graph)` lists one node a line, in order. Array operations have their NumPy names.
+
+    Examples:
+        >>> def total(x):
+        ...     dist.all_reduce(x, async_op=True)
+        ...     return x.sum(keepdims=True)
+        >>> graph = dist.trace(total, np.zeros(2, int))
+        >>> graph(np.array([1, 2]) * 10**rank)
+        array([33])
+        >>> graph.to_dot().splitlines()[0]
+        'digraph refcomm {'
     """
 
     def __init__(self, parameters: tuple[Any, ...], nodes: list[Node], state: list[watches.Watch]) -> None:
@@ -106,6 +116,19 @@ class Graph:
             ) from None
 
     def __call__(self, *args: Any) -> Any:
+        """Replay the graph, with real communication. It changes in place what the function changes.
+
+        Args:
+            *args: Arguments like those that were traced. Only the contents of arrays may differ.
+
+        Returns:
+            What the function would return, with plain arrays.
+
+        Raises:
+            TypeError: The number of arguments differs, or an array has been replaced by something else.
+            ValueError: A shape, a dtype, the nesting or an argument that is not an array differs.
+            RuntimeError: A Python value that the function reads has changed, or a trace is under way on this thread.
+        """
         if dispatch.is_tracing():
             raise RuntimeError("trace: a graph cannot be replayed while tracing; call the function that it came from")
         values = self._bind(args)
@@ -170,7 +193,7 @@ class Graph:
         return f"<refcomm graph of {sum(node.listed for node in self._nodes)} nodes>"
 
     def to_dot(self) -> str:
-        """The graph in Graphviz's DOT language. Communication is shaded."""
+        """Return the graph as the text of a Graphviz file, in which communication is shaded."""
         lines = ["digraph refcomm {", '  node [shape=box, fontname="monospace"];']
         makers: dict[Slot, int] = {}
         for index, node in enumerate(node for node in self._nodes if node.listed):

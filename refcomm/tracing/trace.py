@@ -19,11 +19,33 @@ _one_at_a_time = threading.Lock()
 
 
 def trace(fn: Callable[..., Any], *args: Any) -> Graph:
-    """Run `fn(*args)` once, with real communication, and return a graph of its array operations and calls.
+    """Run a function once, with real communication, and return a graph of its array operations and calls.
 
-    The arrays in `args`, which may be nested, arrive as CommTensors. `graph(*new_args)` gives what `fn` would,
-    `str(graph)` lists one node a line, and `graph.to_dot()` is for Graphviz. What a graph cannot replay, such as a
-    branch on traced data, raises `RuntimeError`, and so does a replay once a Python value that `fn` reads has changed.
+    Args:
+        fn: The function to run.
+        *args: Its arguments, which may be nested in lists, tuples, dicts and dataclasses. Arrays arrive as CommTensors.
+
+    Returns:
+        This rank's `Graph`, which can be printed, drawn and run again.
+
+    Raises:
+        RuntimeError: `fn` does what a graph cannot replay, such as a branch on traced data, or another trace is under
+            way in this process.
+        TypeError: `fn` is not callable, or makes an asynchronous call of `torch.distributed`.
+
+    Examples:
+        >>> def step(x):
+        ...     total = x + x
+        ...     dist.all_reduce(total, async_op=True)
+        ...     return total * x
+        >>> print(dist.trace(step, np.ones(2)))
+        %0: float64[2] = input()
+        %1: float64[2] = add(%0, %0)
+        %2 = allreduce_(tensor=%1, op=SUM, async_op=True)
+        %3 = comm_result(%2, %1)
+        %4: float64[2] = wait_comm(%3)
+        %5: float64[2] = multiply(%4, %0)
+        output(%5)
     """
     if not callable(fn):
         raise TypeError(f"fn: expected a function, got {type(fn).__name__}")

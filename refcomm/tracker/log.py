@@ -39,9 +39,30 @@ class LogRecord:
 
 
 def register_logger(fn: Callable[[LogRecord], object]) -> Callable[[], None]:
-    """Have `fn` called with each structured log record, possibly on one of refcomm's threads.
+    """Have a function called with each structured log record of this rank: failures, and the status of groups.
 
-    Returns a function that unregisters it.
+    The function may run on one of refcomm's threads. If it raises, that is reported once and otherwise ignored. It can
+    be registered before `init_process_group`.
+
+    Args:
+        fn: A function that takes one record, whose attributes `strings` and `integers` are dicts.
+
+    Returns:
+        A function that unregisters `fn`.
+
+    Raises:
+        TypeError: `fn` is not callable.
+
+    Examples:
+        >>> records = []
+        >>> unregister = dist.register_logger(records.append)
+        >>> try:
+        ...     dist.all_reduce(np.ones(rank + 1))
+        ... except dist.DistError:
+        ...     unregister()
+        >>> [(r.strings["op"], r.integers["global_rank"]) for r in records if r.strings["event"] == "failure"]
+        [('all_reduce', 0)]  # rank 0
+        [('all_reduce', 1)]  # rank 1
     """
     if not callable(fn):
         raise TypeError(f"fn: expected a function that takes one record, got {fn!r}")

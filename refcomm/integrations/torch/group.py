@@ -15,8 +15,8 @@ from torch import Tensor
 
 import refcomm
 from refcomm import ops
-from refcomm.api.collectives import joined_rows
 from refcomm.api.dispatch import collective
+from refcomm.api.movements import joined_rows
 from refcomm.api.point_to_point import message
 from refcomm.config import seconds
 from refcomm.core.group import Group
