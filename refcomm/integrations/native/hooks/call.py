@@ -16,7 +16,7 @@ from refcomm.tracker.sites import Via
 After = Callable[[int], None]
 
 
-class Call(NamedTuple):
+class LibraryCall(NamedTuple):
     """One function, as one library calls it. `name` is without "MPI_" and "_c"."""
 
     session: Session
@@ -44,7 +44,7 @@ class Call(NamedTuple):
         return lambda error: interceptor.give_up(entry, MPI.Exception(error)) if error else sequel(entry)
 
 
-Maker = Callable[[Call], Before]
+Maker = Callable[[LibraryCall], Before]
 
 
 def finish_receive(entry: TrackedCall, status: MPI.Status | None) -> None:

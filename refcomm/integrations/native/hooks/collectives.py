@@ -19,7 +19,7 @@ from refcomm.integrations.mpi4py.specs import Collective, Summary
 from refcomm.integrations.native.functions import COLLECTIVES
 from refcomm.integrations.native.gates import Before
 from refcomm.integrations.native.hooks.abi import IN_PLACE, UNSIGNED, read_counts, read_handle, read_handles
-from refcomm.integrations.native.hooks.call import After, Call, Maker
+from refcomm.integrations.native.hooks.call import After, LibraryCall, Maker
 from refcomm.records.layout import BLOCKED, COLLECTIVE, UNWATCHED
 
 
@@ -111,7 +111,7 @@ class _Readers:
         return topology.degrees if isinstance(topology, MPI.Topocomm) else (0, 0)
 
 
-def _collective(family: str, call: Call) -> Before:
+def _collective(family: str, call: LibraryCall) -> Before:
     session, name, via, is_large = call
     interceptor, pending, check, end = session.interceptor, session.pending, session.check, session.tracker.end
     groups, comm_at, what = interceptor.groups.by_handle, len(COLLECTIVES[family]) - 1, Collective(family, name)

@@ -9,12 +9,12 @@ from refcomm.integrations.mpi4py.calls import TrackedCall
 from refcomm.integrations.native.functions import CONSTRUCTORS, ERROR_HANDLERS, UNSEEN
 from refcomm.integrations.native.gates import Before
 from refcomm.integrations.native.hooks.abi import UNSIGNED, read_comm, read_handle
-from refcomm.integrations.native.hooks.call import After, Call, Maker
+from refcomm.integrations.native.hooks.call import After, LibraryCall, Maker
 from refcomm.records.layout import MISSED_WORD, UNWATCHED, WITH_A_HANDLER
 from refcomm.runtime.departures import departures
 
 
-def _constructor(call: Call) -> Before:
+def _constructor(call: LibraryCall) -> Before:
     def before(parent: int, *rest: int) -> After | None:
         def made(entry: TrackedCall) -> None:
             creation.track_made(call.session.interceptor, read_comm(rest[-1]), entry, is_native=True)
@@ -24,7 +24,7 @@ def _constructor(call: Call) -> Before:
     return before
 
 
-def _duplicate_later(call: Call) -> Before:
+def _duplicate_later(call: LibraryCall) -> Before:
     def before(parent: int, *rest: int) -> After | None:
         def begun(entry: TrackedCall) -> None:
             # mpi4py's own `fromhandle` would ask MPI what kind of communicator it is.
@@ -43,7 +43,7 @@ class _Unfinished:
         self.handle = handle
 
 
-def _among_members(call: Call) -> Before:
+def _among_members(call: LibraryCall) -> Before:
     def before(parent: int, group: int, tag: int, made: int) -> After:
         members = MPI.Group.fromhandle(group & UNSIGNED)
         finish = creation.begin_among_members(call.session.interceptor, parent & UNSIGNED, members, tag, call.via)
@@ -52,7 +52,7 @@ def _among_members(call: Call) -> Before:
     return before
 
 
-def _between_groups(call: Call) -> Before:
+def _between_groups(call: LibraryCall) -> Before:
     def before(parent: int, *rest: int) -> After:
         end = call.collective("Create_intercomm", parent & UNSIGNED, call.session.tracker.end)
 
@@ -67,7 +67,7 @@ def _between_groups(call: Call) -> Before:
     return before
 
 
-def _free(call: Call) -> Before:
+def _free(call: LibraryCall) -> Before:
     groups = call.session.interceptor.groups
 
     def before(comm: int) -> After:
@@ -84,7 +84,7 @@ def _free(call: Call) -> Before:
     return before
 
 
-def _error_handler(call: Call) -> Before:
+def _error_handler(call: LibraryCall) -> Before:
     """One may throw or longjmp, past a gate that has no unwind table and an entry that would stay open."""
 
     def before() -> None:

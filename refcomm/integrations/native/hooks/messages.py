@@ -11,11 +11,11 @@ from refcomm.integrations.mpi4py.datatypes import element_of
 from refcomm.integrations.native.functions import SENDS
 from refcomm.integrations.native.gates import Before
 from refcomm.integrations.native.hooks.abi import UNSIGNED, read_handle, read_int, read_status
-from refcomm.integrations.native.hooks.call import After, Call, Maker, finish_receive
+from refcomm.integrations.native.hooks.call import After, LibraryCall, Maker, finish_receive
 from refcomm.records.layout import BLOCKED, RECV, SEND, UNWATCHED
 
 
-def _planner(call: Call, mode: int, kind: int) -> Callable[[Communicator, int, int], KnownCall]:
+def _planner(call: LibraryCall, mode: int, kind: int) -> Callable[[Communicator, int, int], KnownCall]:
     session, name, via, _ = call
     find_site, learn = session.interceptor.find_native_site, session.interceptor.plan_message
 
@@ -36,7 +36,7 @@ def _end(entry: TrackedCall, status: int, error: int) -> None:
         entry.finish(None)
 
 
-def _transfer(kind: int, posts: bool, call: Call) -> Before:
+def _transfer(kind: int, posts: bool, call: LibraryCall) -> Before:
     groups, add = call.session.interceptor.groups.by_handle, call.session.pending.add
     # A buffered send waits for nobody.
     plan = _planner(call, UNWATCHED if posts or call.name == "Bsend" else BLOCKED, kind)
@@ -61,7 +61,7 @@ def _transfer(kind: int, posts: bool, call: Call) -> Before:
     return before
 
 
-def _persistent(kind: int, call: Call) -> Before:
+def _persistent(kind: int, call: LibraryCall) -> Before:
     groups, plan = call.session.interceptor.groups.by_handle, _planner(call, UNWATCHED, kind)
 
     def before(buf: int, count: int, datatype: int, peer: int, tag: int, comm: int, request: int) -> After | None:
@@ -75,7 +75,7 @@ def _persistent(kind: int, call: Call) -> Before:
     return before
 
 
-def _exchange(call: Call) -> Before:
+def _exchange(call: LibraryCall) -> Before:
     """Sendrecv in its four forms. The entry that is waited for is the receive's, if there is one."""
     session, posts = call.session, call.name.startswith("I")
     plan_send, plan_receive = _planner(call, UNWATCHED, SEND), _planner(call, UNWATCHED if posts else BLOCKED, RECV)
@@ -103,7 +103,7 @@ def _exchange(call: Call) -> Before:
     return before
 
 
-def _probe(blocks: bool, takes: bool, call: Call) -> Before:
+def _probe(blocks: bool, takes: bool, call: LibraryCall) -> Before:
     """A matched probe takes its message, and so counts as the receive."""
     session, plan = call.session, _planner(call, BLOCKED, RECV)
 

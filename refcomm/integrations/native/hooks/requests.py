@@ -23,7 +23,7 @@ from refcomm.integrations.native.hooks.abi import (
     read_int,
     read_status,
 )
-from refcomm.integrations.native.hooks.call import After, Call, Maker, finish_receive
+from refcomm.integrations.native.hooks.call import After, LibraryCall, Maker, finish_receive
 from refcomm.records.layout import BLOCKED, UNWATCHED
 
 _NULL, _request = MPI.REQUEST_NULL.handle, MPI.Request.fromhandle
@@ -32,7 +32,7 @@ _NULL, _request = MPI.REQUEST_NULL.handle, MPI.Request.fromhandle
 class _Completion:
     """The hooks of the functions that complete requests. Each has its function's name."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: LibraryCall) -> None:
         self._call, self._tracker, self._pending = call, call.session.tracker, call.session.pending
 
     def wait(self, request: int, status: int) -> After | None:
@@ -181,7 +181,7 @@ def _some(outcount: int, indices: int) -> Sequence[int]:
     return read_counts(indices, max(0, read_int(outcount)))
 
 
-def _completion(call: Call) -> Before:
+def _completion(call: LibraryCall) -> Before:
     hook: Before = getattr(_Completion(call), call.name.lower())
     return hook
 

@@ -11,7 +11,7 @@ from refcomm.integrations.mpi4py.session import Session
 from refcomm.integrations.native.elf import Library, libc
 from refcomm.integrations.native.functions import FUNCTIONS, tracked_name
 from refcomm.integrations.native.hooks import abi, collectives, creation, messages, process, requests, windows
-from refcomm.integrations.native.hooks.call import Call, Maker
+from refcomm.integrations.native.hooks.call import LibraryCall, Maker
 from refcomm.integrations.native.libraries import MARK_OF_MPI, Import
 from refcomm.tracker.sites import Via
 
@@ -34,7 +34,9 @@ class Hooks:
         name, is_large = tracked_name(imported.symbol) or "", imported.symbol.endswith("_c")
 
         def hook(holds_gil: bool) -> Callable[..., Callable[[int], None] | None]:
-            return MAKERS[name](Call(self._session, name, Via(imported.library, f"MPI_{name}", holds_gil), is_large))
+            return MAKERS[name](
+                LibraryCall(self._session, name, Via(imported.library, f"MPI_{name}", holds_gil), is_large)
+            )
 
         # --check adds a collective to each of the program's, so no rank may pass one by.
         must_be_alone = (False, self._session.check is None)

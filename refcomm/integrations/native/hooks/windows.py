@@ -10,16 +10,16 @@ from mpi4py import MPI
 from refcomm.integrations.native.functions import EPOCH_CALLS, FILE_COLLECTIVES, FILE_WRITES, WINDOW_CONSTRUCTORS
 from refcomm.integrations.native.gates import Before
 from refcomm.integrations.native.hooks.abi import UNSIGNED, read_handle, read_int, read_pointer
-from refcomm.integrations.native.hooks.call import After, Call, Maker
+from refcomm.integrations.native.hooks.call import After, LibraryCall, Maker
 
 
-def _op(call: Call) -> str:
+def _op(call: LibraryCall) -> str:
     """mpi4py's name, which goes on record."""
     cls, _, method = call.name.partition("_")
     return f"{cls}.{method.capitalize()}"
 
 
-def _constructor(call: Call) -> Before:
+def _constructor(call: LibraryCall) -> Before:
     read = read_pointer if call.name == "File_open" else read_handle
 
     def before(*arguments: int) -> After | None:
@@ -33,7 +33,7 @@ def _constructor(call: Call) -> Before:
     return before
 
 
-def _collective(call: Call) -> Before:
+def _collective(call: LibraryCall) -> Before:
     op, posts = _op(call), call.name.startswith("File_i")
     find = {"Win_free": read_handle, "File_close": read_pointer}.get(call.name, UNSIGNED.__and__)
     handle_at = 1 if call.name == "Win_fence" else 0
@@ -46,7 +46,7 @@ def _collective(call: Call) -> Before:
     return before
 
 
-def _epoch_call(call: Call) -> Before:
+def _epoch_call(call: LibraryCall) -> Before:
     op, begin = _op(call), call.session.windows.begin_epoch_call
 
     def before(*arguments: Any) -> After:

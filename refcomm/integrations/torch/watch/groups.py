@@ -27,7 +27,7 @@ _LONGEST_NAME = 8
 _SHORT_TIMEOUT = 20.0
 
 
-class Group:
+class WatchedGroup:
     def __init__(self, counters: GroupCounters, rank: int) -> None:
         self.counters = counters
         self.ranks = counters.ranks
@@ -68,28 +68,28 @@ class Group:
         return received + self.receiving[peer, tag] + 1 if (peer, tag) in self.counters.channels else 0
 
 
-class Groups:
+class WatchedGroups:
     """`ranks` gives the run's rank for each of PyTorch's, and every group's name begins with `prefix`."""
 
     def __init__(self, tracker: Tracker, ranks: Sequence[int], prefix: str, timeout: float) -> None:
         self._tracker, self._ranks, self._prefix, self._timeout = tracker, ranks, prefix, timeout
-        self._by_owner: dict[ProcessGroup, Group | None] = {}
-        self._by_name: dict[str, Group] = {}
+        self._by_owner: dict[ProcessGroup, WatchedGroup | None] = {}
+        self._by_name: dict[str, WatchedGroup] = {}
         self._uses: Counter[str] = Counter()
         self._has_warned = False
 
-    def open(self, name: str, desc: str | None, members: Sequence[int]) -> Group:
+    def open(self, name: str, desc: str | None, members: Sequence[int]) -> WatchedGroup:
         # A group that only its members make is named by a hash, and the same one again once it has been destroyed.
         self._uses[short := name[:_LONGEST_NAME] if len(name) > 2 * _LONGEST_NAME else name] += 1
         shown = self._prefix + short + (f".{self._uses[short]}" if self._uses[short] > 1 else "")
         counters = self._tracker.open_group(shown, desc or "undefined", self.in_the_run(members), self._timeout)
-        group = self._by_name[name] = Group(counters, self._tracker.rank)
+        group = self._by_name[name] = WatchedGroup(counters, self._tracker.rank)
         return group
 
     def in_the_run(self, members: Sequence[int]) -> list[int]:
         return [self._ranks[member] for member in members]
 
-    def find(self, owner: ProcessGroup) -> Group | None:
+    def find(self, owner: ProcessGroup) -> WatchedGroup | None:
         """A process group may have been made before the watch began, or by splitting another."""
         if owner in self._by_owner:
             return self._by_owner[owner]

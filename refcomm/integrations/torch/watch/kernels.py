@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup, Work
 
 from refcomm.integrations.torch.frames import hide_from_compiler
 from refcomm.integrations.torch.watch import streams
-from refcomm.integrations.torch.watch.calls import Calls
+from refcomm.integrations.torch.watch.calls import WatchedCalls
 from refcomm.integrations.torch.watch.operators import Operator, find_operators
 from refcomm.tracker.entries import Signature
 
@@ -29,15 +29,15 @@ class Kernels:
     """Installed once for the process. Calls pass untracked while `calls` is None."""
 
     def __init__(self) -> None:
-        self.calls: Calls | None = None
+        self.calls: WatchedCalls | None = None
         self._libraries: list[torch.library.Library] = []
 
     def install(self) -> None:
         if self._libraries:
             return
         for operator in find_operators():
-            self._intercept("c10d", operator.qualified, Calls.make, operator)
-        self._intercept("_c10d_functional", "wait_tensor", Calls.wait_for_tensor)
+            self._intercept("c10d", operator.qualified, WatchedCalls.make, operator)
+        self._intercept("_c10d_functional", "wait_tensor", WatchedCalls.wait_for_tensor)
         self._wrap_wait()
         self._wrap_batches()
         self._wrap_split()

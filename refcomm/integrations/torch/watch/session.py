@@ -11,11 +11,11 @@ from typing import Any
 from torch.distributed import ProcessGroup, Store
 
 from refcomm.config import Settings
-from refcomm.integrations.torch.watch.calls import Calls
+from refcomm.integrations.torch.watch.calls import WatchedCalls
 from refcomm.integrations.torch.watch.channel import StoreChannel
 from refcomm.integrations.torch.watch.check import StoreCheck
-from refcomm.integrations.torch.watch.groups import Groups
-from refcomm.integrations.torch.watch.meeting import Meeting
+from refcomm.integrations.torch.watch.exchange import StoreExchange
+from refcomm.integrations.torch.watch.groups import WatchedGroups
 from refcomm.integrations.torch.watch.verifier import VerifiedCalls
 from refcomm.ranks import fold, unfold
 from refcomm.records.model import Json
@@ -74,32 +74,32 @@ class TorchRun(Interception):
         close_record(self.tracker, self.settings, clean=False)
 
 
-class Session:
+class TorchSession:
     """If the same ranks are in a run through mpi4py, PyTorch's calls join it, so one verdict covers both."""
 
     def __init__(
-        self, meeting: Meeting, settings: Settings, backend: str, timeout: timedelta, keeps_store: bool
+        self, exchange: StoreExchange, settings: Settings, backend: str, timeout: timedelta, keeps_store: bool
     ) -> None:
         run = Interception.on_mpi if Interception.on_mpi and not Interception.on_mpi.tracker.has_ended else None
         on_mpi = run and [run.tracker.identity["run_id"], run.rank]
-        everyone = meeting.begin(introduce(meeting.rank, settings) | {"mpi": on_mpi})
+        everyone = exchange.begin(introduce(exchange.rank, settings) | {"mpi": on_mpi})
         link.set_status(has_met=True)
-        clocks = meeting.share(read_clocks())
+        clocks = exchange.share(read_clocks())
         ranks: Sequence[int] = range(len(everyone))
         prefix = ""
         if run and len({peer["mpi"] and peer["mpi"][0] for peer in everyone}) == 1:
             ranks, number = [peer["mpi"][1] for peer in everyone], next(_worlds_beside_mpi)
             prefix = f"torch{number if number > 1 else ''}-"
         else:
-            identity, monitors = identify(meeting.rank, everyone, clocks, settings)
+            identity, monitors = identify(exchange.rank, everyone, clocks, settings)
             identity |= {"torch": True, "backend": backend}
-            run = TorchRun(identity, monitors, settings, meeting.store, keeps_store)
+            run = TorchRun(identity, monitors, settings, exchange.store, keeps_store)
         self.run: Interception = run
-        self.rank, self.groups = meeting.rank, Groups(run.tracker, ranks, prefix, settings.timeout)
-        check = StoreCheck(meeting.store, run.until) if settings.check else None
-        self.calls = Calls(run.tracker, self.groups, check)
+        self.rank, self.groups = exchange.rank, WatchedGroups(run.tracker, ranks, prefix, settings.timeout)
+        check = StoreCheck(exchange.store, run.until) if settings.check else None
+        self.calls = WatchedCalls(run.tracker, self.groups, check)
         if run.settings.verify:
-            self.calls = VerifiedCalls(run, meeting.store, self.groups, check)
+            self.calls = VerifiedCalls(run, exchange.store, self.groups, check)
         run.torch = self.calls
         run.tracker.note(torch_timeout=timeout.total_seconds())
         run.watchdog.have_compared("torch" if prefix else "")

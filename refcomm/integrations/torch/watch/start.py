@@ -18,10 +18,10 @@ from torch.distributed import distributed_c10d as c10d
 from refcomm.config import Settings
 from refcomm.integrations.torch import ddp
 from refcomm.integrations.torch.frames import look_through_torch
+from refcomm.integrations.torch.watch.exchange import RanksMissing, StoreExchange
 from refcomm.integrations.torch.watch.groups import UNWATCHED_BACKENDS
 from refcomm.integrations.torch.watch.kernels import Kernels
-from refcomm.integrations.torch.watch.meeting import CalledOff, Meeting
-from refcomm.integrations.torch.watch.session import Session, detach_in_child
+from refcomm.integrations.torch.watch.session import TorchSession, detach_in_child
 from refcomm.integrations.torch.watch.verifier import VerifiedCalls
 from refcomm.monitor.placement import find_placement, place_by_meeting
 from refcomm.runtime.departures import departures
@@ -40,7 +40,7 @@ class Watcher:
         self._overrides: dict[str, str] = {}
         self._settings = Settings()
         self._kernels = Kernels()
-        self._session: Session | None = None
+        self._session: TorchSession | None = None
         self._is_installed = self._has_rendezvoused = False
 
     def start(self, overrides: dict[str, str], files: dict[str, int] | None = None) -> None:
@@ -87,8 +87,8 @@ class Watcher:
             address = f"{url.partition('?')[0]} {os.environ.get('MASTER_PORT') if url.startswith('env:') else ''}"
             with self._starting(int(numbers[0]), int(numbers[1]), address):
                 result = next(results)
-            # There rank 0 has waited for all.
-            self._has_rendezvoused = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+            # If it keeps the store, rank 0 has waited for all.
+            self._has_rendezvoused = _rank_0_keeps_the_store()
             yield result
 
         return watched
@@ -134,12 +134,12 @@ class Watcher:
         # Gloo connects its ranks as it starts, and NCCL only at the first call.
         has_gloo = any(world._get_backend(device).name() == "gloo" for device in world._device_types)
         are_all_here &= has_gloo or (has_rendezvoused and rank == 0)
-        meeting = Meeting(store, rank, world.size(), _PATIENCE if are_all_here else timeout.total_seconds())
-        keeps_store = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        exchange = StoreExchange(store, rank, world.size(), _PATIENCE if are_all_here else timeout.total_seconds())
+        keeps_store = rank == 0 and _rank_0_keeps_the_store()
         try:
-            self._session = Session(meeting, self._settings, backend, timeout, keeps_store)
-        except (CalledOff, dist.DistError) as error:
-            why = error.args or ("not every rank is watched. Call refcomm.torch.watch() on all of them",)
+            self._session = TorchSession(exchange, self._settings, backend, timeout, keeps_store)
+        except (RanksMissing, dist.DistError) as error:
+            why = error.args or ("not every rank is watched. WatchedCall refcomm.torch.watch() on all of them",)
             say(f"warning: no call of rank {rank} is tracked: {why[0]}.")
             return
         self._session.open_world(world)
@@ -187,10 +187,15 @@ def _before(module: object, name: str, hook: Callable[..., object]) -> None:
     setattr(module, name, hooked)
 
 
+def _rank_0_keeps_the_store() -> bool:
+    """Otherwise torchrun's agent does."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+
+
 def _address_of(store: dist.Store) -> str:
     inner = getattr(store, "_underlying_non_prefix_store", store)
     return str(getattr(inner, "port", None) or getattr(inner, "path", None) or os.getppid())
 
 
-_inherited: list[Session | None] = []
+_inherited: list[TorchSession | None] = []
 watcher = Watcher()

@@ -17,7 +17,8 @@ from refcomm.buffers.dtypes import Array
 from refcomm.buffers.footprints import footprint
 from refcomm.buffers.views import view
 from refcomm.integrations.torch import ddp
-from refcomm.integrations.torch.watch.calls import Call, Calls
+from refcomm.integrations.torch.watch.calls import WatchedCalls
+from refcomm.integrations.torch.watch.open_calls import WatchedCall
 from refcomm.integrations.torch.watch.operators import Operator
 from refcomm.records.layout import BLOCKED
 from refcomm.runtime.interception import Interception
@@ -31,22 +32,22 @@ from refcomm.verify.replicas import Replica
 _KEYS_KEPT = 1024
 
 
-class VerifiedCalls(Calls):
+class VerifiedCalls(WatchedCalls):
     verifies = True
 
     def __init__(self, run: Interception, store: dist.Store, *arguments: Any) -> None:
         super().__init__(run.tracker, *arguments)
         self._run, self._store, self._checks = run, store, run.settings.verify
         self._keys: deque[str] = deque()
-        self._uses: dict[Call, Use] = {}
+        self._uses: dict[WatchedCall, Use] = {}
         # What is due as the program begins to wait for a call, and once it has ended.
-        self._before_wait: dict[Call, Seal] = {}
-        self._after_wait: dict[Call, Callable[[], object]] = {}
+        self._before_wait: dict[WatchedCall, Seal] = {}
+        self._after_wait: dict[WatchedCall, Callable[[], object]] = {}
 
     def sign(self, signature: Signature) -> Signature:
         return with_lines(signature, self._tracker.find_site()) if "lines" in self._checks else signature
 
-    def inspect(self, call: Call, operator: Operator, arguments: Sequence[Any]) -> None:
+    def inspect(self, call: WatchedCall, operator: Operator, arguments: Sequence[Any]) -> None:
         fields, subject = call.signature.fields, Subject.of(self._run.rank, call)
         if "line" in fields:
             self._compare_lines(call, fields["line"])
@@ -64,7 +65,7 @@ class VerifiedCalls(Calls):
         if not call.is_awaited:
             self._uses[call] = Use(subject, [*map(footprint, reads)], [*map(footprint, writes)])
 
-    def wait(self, calls: list[Call], is_bounded: bool, wait: Callable[..., Any], *arguments: Any) -> Any:
+    def wait(self, calls: list[WatchedCall], is_bounded: bool, wait: Callable[..., Any], *arguments: Any) -> Any:
         for call in calls:
             seal = self._before_wait.pop(call, None)
             # In this order, because the buffer of a call that has completed is the program's again.
@@ -98,21 +99,21 @@ class VerifiedCalls(Calls):
         # PyTorch's calls block, so this never yields.
         next(compare(), None)
 
-    def _follow(self, calls: list[Call], work: dist.Work | None) -> None:
+    def _follow(self, calls: list[WatchedCall], work: dist.Work | None) -> None:
         # On a GPU, a blocking call has no Work to wait for.
         checks = [self._after_wait.pop(call, None) for call in calls if work is None]
         super()._follow(calls, work)
         for check in filter(None, checks):
             check()
 
-    def _release(self, call: Call) -> None:
+    def _release(self, call: WatchedCall) -> None:
         super()._release(call)
         self._uses.pop(call, None)
         self._before_wait.pop(call, None)
         if not call.is_awaited:
             self._after_wait.pop(call, None)
 
-    def _pending(self) -> dict[Call, Use]:
+    def _pending(self) -> dict[WatchedCall, Use]:
         """PyTorch's C++ may wait for a call unseen, so only a Work that says so is taken to be pending."""
         works = {call: call.work for call in self._uses.copy() if call.is_held}
         return {
@@ -121,7 +122,7 @@ class VerifiedCalls(Calls):
             if work and not work.is_completed() and (use := self._uses.get(call))
         }
 
-    def _lend(self, call: Call, subject: Subject, reads: list[torch.Tensor], writes: list[torch.Tensor]) -> None:
+    def _lend(self, call: WatchedCall, subject: Subject, reads: list[torch.Tensor], writes: list[torch.Tensor]) -> None:
         use = Use(subject, [*map(footprint, reads)], [*map(footprint, writes)])
         # A GPU's stream keeps a group's calls in their order, and gloo's threads do not.
         others = [
@@ -131,7 +132,7 @@ class VerifiedCalls(Calls):
         if reads and not call.is_awaited and not meet(use.reads, use.writes) and not call.device:
             self._before_wait[call] = Seal(subject, lambda: map(_on_host, reads))
 
-    def _compare_lines(self, call: Call, lines: str) -> None:
+    def _compare_lines(self, call: WatchedCall, lines: str) -> None:
         """The first rank to come leaves its lines in the store. One that differs waits for the monitor's verdict.
 
         The store's check would not do: it compares no async call, and cannot let an exempt rank differ.

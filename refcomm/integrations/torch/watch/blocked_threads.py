@@ -14,7 +14,7 @@ _STILL_FOR = 0.25
 _IDLE = 0.15
 
 
-class Standstill:
+class BlockedThreads:
     def __init__(self) -> None:
         self._since = self._processor_time = 0.0
         self._sleeps: dict[int, int] = {}

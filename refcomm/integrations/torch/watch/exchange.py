@@ -1,4 +1,4 @@
-"""How ranks meet through PyTorch's store, which may still hold the keys of a job that torchrun has restarted."""
+"""An all_gather through PyTorch's store, which may still hold the keys of a job that torchrun has restarted."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ _LEADER = "refcomm/leader"
 _LONGEST_PAUSE = 0.25
 
 
-class CalledOff(Exception):
+class RanksMissing(Exception):
     """Not every rank has come."""
 
 
-class Meeting:
+class StoreExchange:
     """Rank 0 picks a prefix at random, gathers what the ranks write under it, and writes the whole list back."""
 
     def __init__(self, store: Store, rank: int, size: int, patience: float) -> None:
@@ -46,7 +46,7 @@ class Meeting:
 
     def share(self, value: Any) -> list[Any]:
         if (everyone := self._exchange(value, lambda: False)) is None:
-            raise CalledOff
+            raise RanksMissing
         return everyone
 
     def _has_a_new_leader(self) -> bool:
@@ -68,10 +68,10 @@ class Meeting:
         if given.get(self.rank, [None])[0] != self._nonce:
             return None
         if len(given) < self._size:
-            raise CalledOff
+            raise RanksMissing
         return [given[rank][1] for rank in range(self._size)]
 
     def _until(self, condition: Callable[[], object]) -> None:
         """The store's own wait would log an error at its timeout, and could not be interrupted."""
         if not poll(condition, self._deadline - time.monotonic(), _LONGEST_PAUSE):
-            raise CalledOff
+            raise RanksMissing
