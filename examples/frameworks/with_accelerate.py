@@ -1,4 +1,4 @@
-"""A linear model on random points, with Accelerate. docs/frameworks.md has the commands."""
+"""A linear model on random points, with Accelerate. docs/guides/frameworks.md has the commands."""
 
 import torch
 from accelerate import Accelerator

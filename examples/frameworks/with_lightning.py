@@ -1,4 +1,4 @@
-"""A linear model on random points, with Lightning. docs/frameworks.md has the commands."""
+"""A linear model on random points, with Lightning. docs/guides/frameworks.md has the commands."""
 
 import lightning
 import torch

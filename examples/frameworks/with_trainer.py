@@ -1,4 +1,4 @@
-"""A tiny GPT-2 on random tokens, with Hugging Face's Trainer. docs/frameworks.md has the commands."""
+"""A tiny GPT-2 on random tokens, with Hugging Face's Trainer. docs/guides/frameworks.md has the commands."""
 
 import torch
 from options import options, print_weights

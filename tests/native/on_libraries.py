@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from refcomm.records.folder import load_run
-from tests import jobs
+from tests import jobs, manual
 
 PROGRAMS = Path(__file__).with_name("libraries.py")
 RUN = ["-m", "refcomm", "run"]
@@ -76,3 +76,12 @@ def test_a_dataset_on_one_rank(tmp_path):
 def test_an_exception_that_closes_a_file(tmp_path):
     text = f"rank 1: is handling ValueError: no such block from {at('block')}"
     assert findings_of("raises_in_an_open_file", 2, tmp_path, text) == [("deadlock", [0, 1])]
+
+
+def test_the_guide_shows_the_petsc_example_and_its_verdict(tmp_path):
+    page, example = jobs.ROOT / "docs" / "guides" / "mpi4py.md", jobs.ROOT / "examples" / "norm_petsc.py"
+    # As `py`, since the manual's own test would run a `python` block where there is no PETSc.
+    assert manual.blocks(page, "py") == [example.read_text()]
+    (verdict,) = manual.blocks(page, "text")
+    job = jobs.run(2, [*RUN, example], tmp_path)
+    assert job.status != 0 and not manual.missing(verdict.splitlines(), job.output), job.output

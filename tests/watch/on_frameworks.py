@@ -1,4 +1,4 @@
-"""The commands of docs/frameworks.md. `make test-frameworks` runs this."""
+"""The commands of docs/guides/frameworks.md. `make test-frameworks` runs this."""
 
 import functools
 import re
@@ -8,12 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from tests import jobs
+from tests import jobs, manual
 from tests.watch.harness import Watched, free_port, torchrun
 
 EXAMPLES = jobs.ROOT / "examples" / "frameworks"
-PAGE = (jobs.ROOT / "docs" / "frameworks.md").read_text()
-COMMANDS = "".join(re.findall(r"^```sh\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)).splitlines()
+COMMANDS = "".join(manual.blocks(jobs.ROOT / "docs" / "guides" / "frameworks.md", "sh")).splitlines()
 
 
 def launch(command, folder):
