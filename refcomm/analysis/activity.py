@@ -78,13 +78,16 @@ def _at(record: Record) -> str | None:
     return wording.frame_text(frame) if frame else None
 
 
+def _has_current_stack(record: Record) -> bool:
+    return bool(record.presence == ALIVE or record.state.get("is_current") or record.ending.get("how") == "crashed")
+
+
 def rank_place(record: Record) -> str:
     """The line to look at, for a rank that is not waiting."""
     frame = wording.program_frame(record)
     if where := record.ending.get("where") or record.state.get("main_ended", {}).get("where"):
         return str(where)
-    is_current = record.presence == ALIVE or record.state.get("is_current") or record.ending.get("how") == "crashed"
-    if frame and is_current and not record.has_exited:
+    if frame and _has_current_stack(record) and not record.has_exited:
         return file_and_line(frame)
     return file_and_line(record.calls[-1].site if record.calls else None)
 
@@ -135,8 +138,7 @@ def _growth_lines(records: Mapping[int, Record]) -> list[str]:
 def _stacks(record: Record, is_culprit: bool) -> Iterable[tuple[str, list[Frame]]]:
     """Those that say more than the rank's own line does."""
     state = record.state
-    is_current = record.presence == ALIVE or state.get("is_current") or record.ending.get("how") == "crashed"
-    if not is_current or (record.has_exited and record.presence == ALIVE):
+    if not _has_current_stack(record) or (record.has_exited and record.presence == ALIVE):
         return
     stack = state.get("stack") or []
     own = sum(not frames.library_file(frame["filename"]) for frame in stack)

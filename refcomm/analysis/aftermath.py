@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from dataclasses import replace
 
-from refcomm.analysis.waits import compare_collective, compare_receive
+from refcomm.analysis.mismatches import compare_collective, compare_receive
 from refcomm.records import layout
 from refcomm.records.model import ALIVE, KILLED, Record, RecordedCall, Run
 
@@ -33,7 +33,7 @@ def _failed_call(record: Record) -> RecordedCall | None:
 def _aborted_in(run: Run, record: Record) -> RecordedCall | None:
     """Gloo aborts a process that is sent too much, and NCCL one whose call has timed out."""
     has_aborted = record.death.get("signal") == signal.SIGABRT or record.ending.get("error") == "Aborted"
-    if not has_aborted or "torch_timeout" not in record.state:
+    if not has_aborted or not record.watches_pytorch:
         return None
     for call in record.calls:
         is_overdue = record.age(call) >= _NEARLY * record.state["torch_timeout"]

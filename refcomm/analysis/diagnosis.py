@@ -6,11 +6,13 @@ from refcomm.analysis import history, wording
 from refcomm.analysis.activity import detail_lines, rank_place, rank_state
 from refcomm.analysis.aftermath import rewind
 from refcomm.analysis.dump_verdicts import temper
+from refcomm.analysis.evidence import is_intercepted, known
 from refcomm.analysis.finding import KINDS, Finding
 from refcomm.analysis.graph import WaitGraph
 from refcomm.analysis.lines import find_swaps
+from refcomm.analysis.mismatches import victim_of
 from refcomm.analysis.stalls import STALL_AGE, explain
-from refcomm.analysis.waits import Wait, is_intercepted, known, victim_of
+from refcomm.analysis.waits import Wait
 from refcomm.ranks import name_ranks
 from refcomm.records import layout
 from refcomm.records.model import ALIVE, KILLED, Json, Record, Run
@@ -88,7 +90,7 @@ def snapshot_text(run: Run) -> str:
     texts = {}
     for rank in range(run.world_size):
         record = known(run, rank)
-        call = record and record.presence == ALIVE and next((c for c in record.calls if c.is_open and c.blocks), None)
+        call = record and record.presence == ALIVE and next((c for c in record.calls if c.blocks_now), None)
         texts[rank] = f"in {wording.call_name(call)} {wording.site_text(call.site)}" if call else rank_state(run, rank)
     return "\n".join(wording.folded_lines(texts, run.records))
 

@@ -47,7 +47,7 @@ class WaitGraph:
     def way_out(self, rank: int) -> str | None:
         """Why a blocked rank might yet act, if it might."""
         record = self.run.records[rank]
-        calls = [call for call in record.calls if call.is_open and call.blocks]
+        calls = [call for call in record.calls if call.blocks_now]
         if any(call.mode == layout.BOUNDED for call in calls):
             return "waits with a timeout of its own"
         if self.run.gaps is None and any(call.spec.queued for call in calls):

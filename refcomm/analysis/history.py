@@ -11,9 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from refcomm.analysis import agreement, wording
+from refcomm.analysis.evidence import is_uncertain
 from refcomm.analysis.finding import Finding
+from refcomm.analysis.messages import last_message, unreceived
+from refcomm.analysis.mismatches import compare_collective, compare_message
 from refcomm.analysis.near_misses import never_started
-from refcomm.analysis.waits import compare_collective, compare_message, is_uncertain, last_message, unreceived
 from refcomm.records import layout
 from refcomm.records.frames import file_and_line, place
 from refcomm.records.model import GroupKey, GroupRecord, Record, RecordedCall, Run
@@ -60,7 +62,7 @@ def collective_mismatches(run: Run) -> list[tuple[int, Finding]]:
 
 def message_mismatches(run: Run, receiver: Record) -> Iterator[tuple[RecordedCall, Finding]]:
     """The sends and receives of a PyTorch job that pair up and differ. refcomm's own calls raise an error at once."""
-    if "torch_timeout" not in receiver.state:
+    if not receiver.watches_pytorch:
         return
     packed = receiver.packed
     rows = packed.take(np.flatnonzero((packed["kind"] == layout.RECV) & (packed["pairing"] > 0)))

@@ -22,7 +22,7 @@ def busy_targets(run: Run, group: GroupRecord, call: RecordedCall, besides: list
 
     def is_busy(rank: int) -> bool:
         record = run.records.get(rank)
-        return not record or not (record.has_exited or any(own.is_open and own.blocks for own in record.calls))
+        return not record or not (record.has_exited or any(own.blocks_now for own in record.calls))
 
     return [rank for rank in (group.ranks if call.peer < 0 else [call.peer]) if rank not in besides and is_busy(rank)]
 

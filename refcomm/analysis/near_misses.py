@@ -6,7 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from refcomm.analysis import locks
-from refcomm.analysis.waits import Wait, known, last_message, send_site, unreceived
+from refcomm.analysis.evidence import known
+from refcomm.analysis.messages import last_message, send_site, unreceived
+from refcomm.analysis.waits import Wait
 from refcomm.ranks import name_ranks
 from refcomm.records import layout
 from refcomm.records.frames import place

@@ -9,7 +9,10 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from refcomm.analysis.waits import Wait, compare_collective, find_waits, is_uncertain, known, last_message, unreceived
+from refcomm.analysis.evidence import is_uncertain, known
+from refcomm.analysis.messages import last_message, unreceived
+from refcomm.analysis.mismatches import compare_collective
+from refcomm.analysis.waits import Wait, find_waits
 from refcomm.records import layout
 from refcomm.records.model import ALIVE, GroupRecord, Record, RecordedCall, Run
 

@@ -9,11 +9,13 @@ from itertools import islice
 
 from refcomm.analysis import locks, wording
 from refcomm.analysis.activity import detail_lines, rank_place, rank_state
+from refcomm.analysis.evidence import has_entered, is_intercepted, known
 from refcomm.analysis.finding import KINDS, Finding
 from refcomm.analysis.graph import Node, WaitGraph, reach
 from refcomm.analysis.lines import parting_in
+from refcomm.analysis.mismatches import victim_of
 from refcomm.analysis.near_misses import near_misses
-from refcomm.analysis.waits import Wait, has_entered, is_intercepted, known, victim_of
+from refcomm.analysis.waits import Wait
 from refcomm.ranks import name_ranks
 from refcomm.records import layout
 from refcomm.records.frames import file_and_line, is_thread_runner
@@ -50,10 +52,6 @@ def explain(graph: WaitGraph, roots: Iterable[Wait]) -> list[Finding]:
     return sorted(findings, key=lambda finding: KINDS.index(finding.kind))
 
 
-def _age(run: Run, wait: Wait) -> float:
-    return max(run.records[rank].age(call) for rank, call in wait.calls.items())
-
-
 def _kind_of(run: Run, rank: int, wait: Wait) -> str:
     record = known(run, rank)
     if record is None or record.presence != ALIVE:
@@ -62,7 +60,7 @@ def _kind_of(run: Run, rank: int, wait: Wait) -> str:
         return "exited"
     # Where a monitor could have seen one rank die first, the others' fate is no evidence.
     killed_outright = run.over and not record.ending and "monitor" not in record.identity
-    return "unresponsive" if killed_outright and _age(run, wait) < _ALIVE_FOR else "missing"
+    return "unresponsive" if killed_outright and wait.age(run) < _ALIVE_FOR else "missing"
 
 
 def _victims(graph: WaitGraph, causes: Iterable[Node], culprits: Iterable[int]) -> dict[int, Wait]:
@@ -89,7 +87,7 @@ def _waiting_text(run: Run, wait: Wait, rank: int, beside: Wait | None) -> str:
     if wait is not beside and call.kind == layout.COLLECTIVE and wait.awaited:
         behind = f", for {name_ranks(wait.awaited)}"
     # PyTorch's calls count as polled from their start.
-    is_polled = call.mode == layout.POLLED and "torch_timeout" not in run.records[rank].state
+    is_polled = call.mode == layout.POLLED and not run.records[rank].watches_pytorch
     verb = "waiting in" if call.blocks else "polls for" if is_polled else "started"
     return f"{verb} {what} {wording.site_text(call.site)}{behind}"
 
@@ -143,7 +141,7 @@ def _mismatch(graph: WaitGraph, wait: Wait, found: Finding) -> Finding:
 def _absence(graph: WaitGraph, kind: str, awaited: dict[int, Wait]) -> Finding:
     run, culprits = graph.run, sorted(awaited)
     wait = next(iter(awaited.values()))
-    age, call = _age(run, wait), wait.call
+    age, call = wait.age(run), wait.call
     subject = f"{wording.call_name(call)} on {wait.about}"
     have_died = all(rank in run.records and run.records[rank].presence == KILLED for rank in culprits)
     if kind == "exited" or have_died:
@@ -194,7 +192,7 @@ def _left_behind(graph: WaitGraph, lags: list[Wait]) -> Finding:
     }
     lines = [head, *wording.folded_lines(texts, run.records)]
     finding = _finding(graph, "unresponsive", culprits, waits[culprits[0]], lines, culprits)
-    return _unless(_doubt(run, "missing", culprits, min(_age(run, wait) for wait in lags)), finding)
+    return _unless(_doubt(run, "missing", culprits, min(wait.age(run) for wait in lags)), finding)
 
 
 def _unless(doubt: str | None, finding: Finding) -> Finding:
@@ -223,7 +221,7 @@ def _unseen(graph: WaitGraph, waits: list[Wait]) -> Finding:
     inside = sorted({rank for other in waits for rank in other.calls})
     what = f"{'calls' if wait.call.spec.queued else 'MPI'} that refcomm cannot see"
     head = (
-        f"the cause is not certain: for {wording.duration(_age(run, wait))}, {name_ranks(inside)} "
+        f"the cause is not certain: for {wording.duration(wait.age(run))}, {name_ranks(inside)} "
         f"{'has' if len(inside) == 1 else 'have'} been in {what} ({wait.call.op} {wait.unseen})."
     )
     finding = _finding(graph, "unknown", [], wait, [head], waits)
@@ -273,7 +271,7 @@ def _doubt(run: Run, kind: str, ranks: list[int], age: float) -> str | None:
     at_work = [
         rank
         for rank, record in run.records.items()
-        if not record.ending and not any(call.is_open and call.blocks for call in record.calls)
+        if not record.ending and not any(call.blocks_now for call in record.calls)
     ]
     return f"the job was killed, and any of {name_ranks(at_work)} may have died first" if len(at_work) > 1 else None
 
@@ -285,7 +283,8 @@ def _deadlock(graph: WaitGraph, cycle: list[int]) -> Finding:
     }
     certain = all(wait in graph.hopeless for wait in waits.values())
     strays = any(wait.stray for wait in waits.values())
-    lines = [f"{'deadlock' if certain else 'possible deadlock'}: {name_ranks(cycle)} wait for each other."]
+    how = "waits for itself" if len(cycle) == 1 else "wait for each other"
+    lines = [f"{'deadlock' if certain else 'possible deadlock'}: {name_ranks(cycle)} {how}."]
     lines += _hints(graph.run, waits.values())
     texts = {rank: _waiting_text(graph.run, wait, rank, None) for rank, wait in waits.items()}
     lines += wording.folded_lines(texts, graph.run.records)
@@ -297,7 +296,7 @@ def _deadlock(graph: WaitGraph, cycle: list[int]) -> Finding:
 
 
 def _transport(graph: WaitGraph, wait: Wait) -> Finding:
-    age = _age(graph.run, wait)
+    age = wait.age(graph.run)
     subject = f"{wording.call_name(wait.call)} on {wait.about}"
     hints = _hints(graph.run, [wait]) if wait.met else []
     if hints or not wait.met or age < STALL_AGE / 2:

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import islice
 
-from refcomm.analysis import agreement, locks, transfers, wording
+from refcomm.analysis import locks, wording
+from refcomm.analysis.evidence import has_entered, is_uncertain, known
 from refcomm.analysis.finding import Finding
-from refcomm.analysis.lines import parting_in
+from refcomm.analysis.messages import (
+    is_being_received,
+    stray_message,
+    takes_a_message,
+    unreceived,
+)
+from refcomm.analysis.mismatches import compare_collective, compare_receive
 from refcomm.ranks import name_ranks, unfold
 from refcomm.records import layout
-from refcomm.records.frames import NO_CALLERS_FILE, file_and_line, place
 from refcomm.records.model import ALIVE, BY_EACH_OTHER, KILLED, GroupKey, GroupRecord, Record, RecordedCall, Run
 
 _UNMATCHED = "cannot be matched with the other ranks' calls, since"
@@ -46,6 +51,10 @@ class Wait:
     @property
     def about(self) -> str:
         return wording.group_text(self.group.name, self.group.desc, len(self.group.ranks))
+
+    def age(self, run: Run) -> float:
+        """Seconds, on the rank that has waited longest."""
+        return max(run.records[rank].age(call) for rank, call in self.calls.items())
 
 
 def find_waits(run: Run, min_age: float, fronts: Mapping[tuple[int, int], RecordedCall]) -> list[Wait]:
@@ -88,156 +97,12 @@ def find_waits(run: Run, min_age: float, fronts: Mapping[tuple[int, int], Record
     return [*collectives.values(), *messages]
 
 
-def takes_a_message(call: RecordedCall) -> bool:
-    """A probe that the program repeats is open between its turns, when it takes nothing."""
-    return call.kind == layout.RECV and not call.op.lower().endswith(("iprobe", "improbe"))
-
-
-def is_intercepted(run: Run) -> bool:
-    """Whether the run is that of an unchanged mpi4py or PyTorch program, whose calls cannot be given an error."""
-    return any(record.identity.get("intercepted") for record in islice(run.records.values(), 1))
-
-
-def is_uncertain(run: Run, group: GroupRecord) -> bool:
-    """Whether a rank has lost count of the group's collectives."""
-    records = filter(None, map(run.records.get, group.ranks)) if is_intercepted(run) else ()
-    return any(record.missed or group.name in record.state.get("uncertain", ()) for record in records)
-
-
 def _why_uncounted(run: Run, ranks: Iterable[int]) -> str | None:
     blind = [rank for rank in ranks if rank in run.records and run.records[rank].missed]
     if not blind:
         return None
     reasons = (text for bit, text in wording.WHY_MISSED.items() if bit & run.records[blind[0]].missed)
     return f"{_UNMATCHED} on {name_ranks(blind)} a compiled library {next(reasons, 'has made calls unseen')}"
-
-
-def has_entered(record: Record, group: str, seq: int) -> bool:
-    return group in record.groups and record.groups[group].collectives >= seq
-
-
-def known(run: Run, rank: int) -> Record | None:
-    """A rank's record, if it is whole enough to say what the rank has not done."""
-    record = run.records.get(rank)
-    return None if record is None or record.partial else record
-
-
-def compare_collective(run: Run, group: GroupRecord, seq: int) -> Finding | None:
-    if is_uncertain(run, group):
-        return None
-    if seq == 0:
-        # Ranks that give PyTorch's new_group different lists each have their own idea of who is in it.
-        lists = (run.records[rank].groups.get(group.name, group).ranks for rank in group.ranks if rank in run.records)
-        group = replace(group, ranks=tuple(sorted(set(group.ranks).union(*set(lists)))))
-    sides, met_in = {}, set()
-    for rank in group.ranks:
-        record = run.records.get(rank)
-        if record and (call := record.find_collective(group.name, seq)):
-            exception = record.state.get("exception") if call.is_open else None
-            ended = wording.end_of_program(record) if call.site.get("filename") == NO_CALLERS_FILE else None
-            sides[rank] = agreement.Side(call.spec, call.site, exception, ended)
-            if call.state == "completed" and transfers.synchronises(call.spec):
-                met_in.add(call.op)
-    if met_in and any(side.spec.op not in met_in for side in sides.values()):
-        # That call cannot have ended without the others, so they made it through MPI that is not on record.
-        return None
-    about = wording.group_text(group.name, group.desc, len(group.ranks))
-    if finding := agreement.compare(sides, group.ranks, group.name, about, seq):
-        finding.message += parting_in(run, group)
-    return finding
-
-
-def compare_message(receiver: Record, send: RecordedCall, receive: RecordedCall) -> Finding | None:
-    field = next((name for name in ("dtype", "shape") if getattr(send.spec, name) != getattr(receive.spec, name)), None)
-    if field is None or not (send.spec.op and receive.spec.op):
-        return None
-    group, sides = receiver.groups[receive.group], {receive.peer: send, receiver.rank: receive}
-    about = wording.group_text(group.name, group.desc, len(group.ranks))
-    texts = {rank: f"{wording.spec_text(call.spec)} at {place(call.site)}" for rank, call in sides.items()}
-    head = f"mismatch in {field} at {wording.call_name(receive)} on {about}."
-    where = {str(rank): file_and_line(call.site) for rank, call in sides.items()}
-    message = "\n".join([head, *wording.folded_lines(texts)])
-    return Finding("mismatch", [receive.peer], message, [], group.name, None, receive.op, where, field, "mismatch")
-
-
-def compare_receive(run: Run, receiver: Record, receive: RecordedCall) -> Finding | None:
-    """For a receive that PyTorch has failed."""
-    sender = known(run, receive.peer)
-    if receive.kind != layout.RECV or not receive.pairing or sender is None or receive.group not in sender.groups:
-        return None
-    send = last_message(sender, layout.SEND, receive.group, receiver.rank, receive.tag, pairing=receive.pairing)
-    return compare_message(receiver, send, receive) if send else None
-
-
-def victim_of(run: Run, rank: int) -> Sequence[int] | None:
-    """Whom to blame, if a rank ended on refcomm's own error, or on MPI's error for a call that was a mismatch."""
-    record = run.records.get(rank)
-    if record is None or record.ending.get("how") != "raised":
-        return None
-    if "culprits" in record.ending:
-        return unfold(record.ending["culprits"])
-    for call in record.calls:
-        has_raised_it = call.state == "failed" and file_and_line(call.site) == record.ending["where"]
-        group = record.groups.get(call.group) if has_raised_it and call.kind == layout.COLLECTIVE else None
-        if group and (mismatch := compare_collective(run, group, call.collective_seq)):
-            return mismatch.culprits
-    return None
-
-
-def unreceived(run: Run, group: str, source: int, target: int, tag: int) -> int | None:
-    """How many messages with a tag `source` has sent that `target` has not matched; None if not known."""
-    sender, receiver = known(run, source), known(run, target)
-    if sender is None or receiver is None:
-        return None
-    out, back = sender.channels.get((group, target), {}), receiver.channels.get((group, source), {})
-    count = _difference(out, back, tag)
-    if count and count > 0 and _from_unknown_senders(receiver, group):
-        return 0 if _has_received_all(run, receiver, group) else None
-    return count
-
-
-def _from_unknown_senders(record: Record, group: str) -> int:
-    return record.channels.get((group, record.rank), {}).get(layout.UNKNOWN_SENDER, (0, 0))[1]
-
-
-def _has_received_all(run: Run, receiver: Record, group: str) -> bool:
-    balance = 0
-    for rank in receiver.groups[group].ranks:
-        if (sender := known(run, rank)) is None:
-            return False
-        balance += sum(sent for sent, _ in sender.channels.get((group, receiver.rank), {}).values())
-        balance -= sum(received for _, received in receiver.channels.get((group, rank), {}).values())
-    return balance == 0
-
-
-def _difference(out: Mapping[int, tuple[int, int]], back: Mapping[int, tuple[int, int]], tag: int) -> int | None:
-    if tag == layout.ANY_TAG:
-        return sum(max(0, sent - back.get(kept, (0, 0))[1]) for kept, (sent, _) in out.items())
-    if all(tag in tags or layout.OTHER_TAGS not in tags for tags in (out, back)):
-        return out.get(tag, (0, 0))[0] - back.get(tag, (0, 0))[1]
-    # The tag has no counter of its own, but if the totals are level then nothing is under way.
-    level = sum(counts[0] for counts in out.values()) == sum(counts[1] for counts in back.values())
-    return 0 if level else None
-
-
-def last_message(
-    record: Record, kind: int, group: str, peer: int, tag: int, ended: bool = False, pairing: int = 0
-) -> RecordedCall | None:
-    """A rank's last send or receive on a channel, or with `pairing`, that of the message with this number."""
-    for call in reversed(record.calls):
-        same = (call.kind, call.group, call.peer) == (kind, group, peer) and tag in (call.tag, layout.ANY_TAG)
-        if same and pairing in (0, call.pairing) and not (ended and call.is_open):
-            return call
-    rows = record.message_rows(kind, group, peer, tag)
-    rows = rows[rows["ended"] != 0]
-    rows = rows[rows["pairing"] == pairing] if pairing else rows
-    return record.decode(rows[-1]) if record.decode and len(rows) else None
-
-
-def send_site(record: Record, group: str, target: int, tag: int) -> str:
-    """Where a rank last sent on a channel."""
-    call = last_message(record, layout.SEND, group, target, tag)
-    return place(call.site if call else None)
 
 
 def _is_lost(run: Run, record: Record | None, wait: Wait) -> bool:
@@ -251,7 +116,7 @@ def _is_lost(run: Run, record: Record | None, wait: Wait) -> bool:
 def _has_given_up(run: Run, record: Record, wait: Wait) -> bool:
     """Whether a rank's program has ended, and only a thread or an exit handler keeps its process from following."""
     ended = record.state.get("main_ended")
-    if not ended or any(call.is_open and call.blocks for call in record.calls):
+    if not ended or any(call.blocks_now for call in record.calls):
         return False
     # Ranks that have all called sys.exit(1) may still meet, to finish a checkpoint.
     others_work = not any(run.records[rank].state.get("main_ended") for rank in wait.calls)
@@ -337,7 +202,7 @@ def _message_wait(run: Run, record: Record, group: GroupRecord, call: RecordedCa
         if not peers or _has_idle_thread(record) or unreceived(run, group.name, rank, rank, call.tag) != 0:
             peers.append(rank)
     if call.kind == layout.SEND:
-        partners = peers if _is_being_received(run, rank, call) else []
+        partners = peers if is_being_received(run, rank, call) else []
     elif call.state == "started":
         partners = peers
     else:
@@ -347,12 +212,12 @@ def _message_wait(run: Run, record: Record, group: GroupRecord, call: RecordedCa
     wait.mismatch = compare_receive(run, record, call) if call.id == record.failed_call else None
     wait.awaited = [peer for peer in partners if _is_out_of_reach(run, peer)] if partners else peers
     if not partners and call.kind == layout.RECV and call.tag != layout.ANY_TAG:
-        wait.stray = next(filter(None, (_stray(run, peer, rank, call) for peer in peers)), None)
+        wait.stray = next(filter(None, (stray_message(run, peer, rank, call) for peer in peers)), None)
     return wait
 
 
 def _has_idle_thread(record: Record) -> bool:
-    return bool(record.state.get("threads", 1) > sum(call.is_open and call.blocks for call in record.calls))
+    return bool(record.state.get("threads", 1) > sum(call.blocks_now for call in record.calls))
 
 
 def _sending_half(run: Run, record: Record, wait: Wait) -> Wait | None:
@@ -364,43 +229,4 @@ def _sending_half(run: Run, record: Record, wait: Wait) -> Wait | None:
         if (call.id, call.kind, call.op) == (receive.id - 1, layout.SEND, receive.op) and call.is_open:
             send = _message_wait(run, record, wait.group, replace(call, mode=receive.mode, waited=receive.waited), 0)
             return None if send.met else send
-    return None
-
-
-def _is_being_received(run: Run, rank: int, send: RecordedCall) -> bool:
-    receiver = known(run, send.peer)
-    if receiver is None:
-        return False
-    # A rank with very many open calls does not list them all, and any of the rest may be the receive.
-    if receiver.state.get("unlisted"):
-        return True
-    received = receiver.channels.get((send.group, rank), {}).get(send.tag, (0, 0))[1]
-    received += _from_unknown_senders(receiver, send.group)
-    posted = sum(
-        call.is_open
-        and call.group == send.group
-        and takes_a_message(call)
-        and call.tag in (send.tag, layout.ANY_TAG)
-        and call.peer in (rank, layout.ANY_SOURCE)
-        for call in receiver.calls
-    )
-    if send.pairing and receiver.identity.get("intercepted"):
-        # There a receive is counted only when the program completes it, and earlier messages have first claim.
-        return send.pairing <= received + posted
-    return 0 < send.pairing <= received or posted > 0
-
-
-def _stray(run: Run, source: int, target: int, receive: RecordedCall) -> str | None:
-    sender = known(run, source)
-    if sender is None:
-        return None
-    for tag in sender.channels.get((receive.group, target), ()):
-        if (
-            tag not in (receive.tag, layout.OTHER_TAGS)
-            and (unreceived(run, receive.group, source, target, tag) or 0) > 0
-        ):
-            return (
-                f"rank {source} sent with tag {tag} at {send_site(sender, receive.group, target, tag)}, "
-                f"but rank {target} receives with tag {receive.tag} at {place(receive.site)}"
-            )
     return None

@@ -100,7 +100,7 @@ def last_call_text(record: Record) -> str:
         return "none of its calls is open" if record.calls_made else "it had made no call"
     call = record.calls[-1]
     # PyTorch does not say when it has waited for a call, so one that is still open may have completed.
-    may_be_over = "torch_timeout" in record.state and call.mode in (layout.POLLED, layout.UNWATCHED)
+    may_be_over = record.watches_pytorch and call.mode in (layout.POLLED, layout.UNWATCHED)
     may_be_over |= bool(call.spec.lock) and not call.blocks
     return f"{'inside' if call.is_open and not may_be_over else 'last call'} {call_name(call)} {site_text(call.site)}"
 

@@ -55,7 +55,7 @@ class HostChannel:
         self._last_message = -_ALERT_FOR
         if self._folder:
             with contextlib.suppress(OSError):
-                self._box(own).mkdir()
+                self._folder_of(own).mkdir()
 
     @property
     def is_alert(self) -> bool:
@@ -71,7 +71,7 @@ class HostChannel:
             return Receipt(True)
         packet: Json = {"host": self.own, "id": os.urandom(8).hex(), "message": message}
         self._unconfirmed[packet["id"]] = sent = _Unconfirmed(host, packet, Receipt(), self._now + _FIRST_RETRY)
-        self._post(host, packet)
+        self._transmit(host, packet)
         return sent.receipt
 
     def take(self, packet: Json, carrier: int | None) -> None:
@@ -82,7 +82,7 @@ class HostChannel:
             if sent := self._unconfirmed.pop(packet["confirms"], None):
                 sent.receipt.delivered = True
             return
-        self._post(host, {"host": self.own, "confirms": packet["id"]})
+        self._transmit(host, {"host": self.own, "confirms": packet["id"]})
         if packet["id"] not in self._seen:
             self._seen[packet["id"]] = None
             self._arrived.append((host, packet["message"]))
@@ -98,7 +98,7 @@ class HostChannel:
         if self._folder and now - self._listed >= (_ALERT_LISTING if self.is_alert else _IDLE_LISTING):
             self._listed = now
             with contextlib.suppress(OSError):
-                for path in sorted(self._box(self.own).glob("*.json")):
+                for path in sorted(self._folder_of(self.own).glob("*.json")):
                     text = path.read_text()
                     path.unlink()
                     self.take(json.loads(text), None)
@@ -109,13 +109,13 @@ class HostChannel:
         if self._folder:
             # Renamed first, so that no message can arrive while it is being emptied.
             with contextlib.suppress(OSError):
-                shutil.rmtree(self._box(self.own).rename(self._box(self.own).with_suffix(".closed")))
+                shutil.rmtree(self._folder_of(self.own).rename(self._folder_of(self.own).with_suffix(".closed")))
 
     def have_all_closed(self) -> bool:
         """As far as the folder shows. One that is not shared shows no other host."""
         return not self._folder or not any(self._folder.glob("host-*[0-9]"))
 
-    def _post(self, host: int, packet: Json) -> None:
+    def _transmit(self, host: int, packet: Json) -> None:
         self._last_message = self._now
         route = self._routes.get(host, self.hosts[host][0])
         self._write(host, packet) if route is None else self._carry(route, packet, 0)
@@ -130,10 +130,10 @@ class HostChannel:
     def _write(self, host: int, packet: Json) -> None:
         if self._folder:
             with contextlib.suppress(OSError):
-                draft = self._box(host) / f"{packet.get('id') or packet['confirms']}.draft"
+                draft = self._folder_of(host) / f"{packet.get('id') or packet['confirms']}.draft"
                 draft.write_text(json.dumps(packet))
                 draft.rename(draft.with_suffix(".json"))
 
-    def _box(self, host: int) -> Path:
+    def _folder_of(self, host: int) -> Path:
         assert self._folder is not None
         return self._folder / f"host-{host}"

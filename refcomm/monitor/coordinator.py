@@ -11,8 +11,8 @@ from refcomm.analysis import wording
 from refcomm.analysis.aftermath import rewind
 from refcomm.analysis.diagnosis import about_ranks, holds_up_the_program, snapshot_text
 from refcomm.analysis.graph import WaitGraph
+from refcomm.analysis.mismatches import compare_collective
 from refcomm.analysis.stalls import explain
-from refcomm.analysis.waits import Wait, compare_collective
 from refcomm.config import NO_TIMEOUT
 from refcomm.monitor import verdicts
 from refcomm.monitor.channel import HostChannel
@@ -237,24 +237,20 @@ class Coordinator:
 
     def _warn(self, snapshot: Snapshot, graph: WaitGraph, now: float) -> None:
         run, warn_after = graph.run, self._terms.warn_after
-
-        def age(wait: Wait) -> float:
-            return max(run.records[rank].age(call) for rank, call in wait.calls.items())
-
         for waits in graph.components():
-            overdue = [wait for wait in waits if holds_up_the_program(wait) and age(wait) >= warn_after]
+            overdue = [wait for wait in waits if holds_up_the_program(wait) and wait.age(run) >= warn_after]
             if not overdue:
                 continue
             oldest = min(overdue, key=lambda wait: min(call.waited for call in wait.calls.values()))
             rank, call = min(oldest.calls.items(), key=lambda item: item[1].waited)
             key = f"{rank}:{call.id}"
-            warning = f"warning {key} {warning_number(age(oldest), warn_after)}"
+            warning = f"warning {key} {warning_number(oldest.age(run), warn_after)}"
             is_one_too_many = len(self._stalls) >= _STALLS_FOLLOWED and key not in self._stalls
             if warning in self._log.said or is_one_too_many or not self._can_speak(snapshot, now):
                 continue
             self._log.say_once(warning, "warning: " + report(explain(graph, overdue), self._terms.folder_name))
             subject = f"{wording.call_name(call)} on group {call.group}"
-            self._stalls[key] = _Stall(subject, call.group, {(rank, call.id)}, now - age(oldest))
+            self._stalls[key] = _Stall(subject, call.group, {(rank, call.id)}, now - oldest.age(run))
 
     def _note_cleared(self, snapshot: Snapshot, now: float) -> None:
         records = snapshot.run.records

@@ -139,7 +139,7 @@ def _in_native_code(snapshot: Snapshot, staying: list[int], timeout: float) -> E
         rank
         for rank, record in records.items()
         if rank in snapshot.run.silent and record.state.get("process") == processes.RUNNING
-        if record.may_use_mpi_unseen or any(call.is_open and call.blocks for call in record.calls)
+        if record.may_use_mpi_unseen or any(call.blocks_now for call in record.calls)
     ]
     if not mute:
         return None

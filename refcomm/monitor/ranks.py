@@ -107,7 +107,7 @@ class Rank:
         return float(self.process.end["time"] - self._heartbeat()) / 1e9 if self.process.end else 0.0
 
     def subject(self, record: Record, has_answered: bool) -> Subject:
-        is_in_a_call = any(call.is_open and call.blocks and not record.is_diverted(call) for call in record.calls)
+        is_in_a_call = any(call.blocks_now and not record.is_diverted(call) for call in record.calls)
         return Subject(
             self.identity["pid"],
             self.process.files.get("stacks"),
@@ -206,4 +206,4 @@ def _as_its_only_thread(record: Record, heartbeat: int) -> None:
 
 def _is_overdue(record: Record, call: RecordedCall) -> bool:
     group = record.groups.get(call.group)
-    return bool(group and call.is_open and call.blocks and record.age(call) >= (call.spec.timeout or group.timeout))
+    return bool(group and call.blocks_now and record.age(call) >= (call.spec.timeout or group.timeout))

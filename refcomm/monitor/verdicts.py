@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 
 from refcomm.analysis import wording
+from refcomm.analysis.evidence import has_entered, is_intercepted, known
 from refcomm.analysis.graph import WaitGraph, reach
 from refcomm.analysis.stalls import STALL_AGE, explain
-from refcomm.analysis.waits import Wait, has_entered, is_intercepted, known
+from refcomm.analysis.waits import Wait
 from refcomm.ops import MONITORED_BARRIER
 from refcomm.ranks import fold, name_ranks
 from refcomm.records import layout

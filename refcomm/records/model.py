@@ -63,6 +63,11 @@ class RecordedCall:
     def blocks(self) -> bool:
         return self.mode in (layout.BLOCKED, layout.BOUNDED)
 
+    @property
+    def blocks_now(self) -> bool:
+        """Whether a thread is waiting in it."""
+        return self.is_open and self.blocks
+
 
 _plain_fields: Callable[[RecordedCall], Any] = attrgetter(*(item.name for item in fields(RecordedCall)[:-2]))
 
@@ -153,13 +158,18 @@ class Record:
         return self.ending.get("how") == "aborted" and "by" in self.ending
 
     @property
+    def watches_pytorch(self) -> bool:
+        """Whether its calls are those of PyTorch's own backend, alone or beside mpi4py's."""
+        return "torch_timeout" in self.state
+
+    @property
     def may_use_mpi_unseen(self) -> bool:
         return bool(self.identity.get("intercepted") and not self.identity.get("torch"))
 
     @property
     def waits_with_the_gil(self) -> bool:
         """Whether a compiled library waits in a call and has kept the GIL, so that the rank cannot speak."""
-        return any(call.is_open and call.blocks and call.site.get("holds_gil") for call in self.calls)
+        return any(call.blocks_now and call.site.get("holds_gil") for call in self.calls)
 
     @property
     def failed_call(self) -> int | None:

@@ -56,13 +56,21 @@ def blocked_from(kind: Column, mode: Column, created: Column, waited: Column, en
     return np.asarray(np.minimum(np.maximum(blocked, created), ended))
 
 
+def count_once(starts: Column, ends: Column, until: float = -math.inf) -> tuple[Column, Column]:
+    """For intervals in the order of their starts: each one's length, less what earlier ones have covered.
+
+    Also returns up to when time is covered before each interval and after the last, beginning with `until`.
+    """
+    covered = np.maximum.accumulate(np.concatenate(((until,), ends)))
+    return covered[1:] - np.maximum(starts, covered[:-1]), covered
+
+
 def add_up(calls: Calls, since: float, until: float, after: int) -> Sums | None:
     """The time before `since` has been counted, and `until` and `after` are those of the last sums."""
     rows, start, end, is_made = _moments(calls, since)
     if not len(rows):
         return None
-    # Where calls overlap, a moment counts once.
-    covered = np.maximum.accumulate(np.concatenate(((until,), end)))
+    inside, covered = count_once(start, end, until)
     lines = np.concatenate(((after,), calls.line[rows]))
     keys = (lines[1:] << ID_BITS | lines[:-1]) << ID_BITS | calls.operation[rows]
     order = keys.argsort(kind="stable")
@@ -76,7 +84,7 @@ def add_up(calls: Calls, since: float, until: float, after: int) -> Sums | None:
     sums[BYTES] = np.add.reduceat(np.where(is_made, calls.size[rows], 0)[order], firsts)
     sums[GAPS] = np.add.reduceat((is_made | (start > since))[order], firsts)
     sums[BETWEEN] = np.add.reduceat(gaps, firsts)
-    sums[INSIDE] = np.add.reduceat((covered[1:] - np.maximum(start, covered[:-1]))[order], firsts)
+    sums[INSIDE] = np.add.reduceat(inside[order], firsts)
     sums[SQUARES] = np.add.reduceat(gaps * gaps, firsts)
     sums[LONGEST] = np.maximum.reduceat(gaps, firsts)
     sums[SHORTEST] = np.minimum.reduceat(np.where(is_made, end - start, np.inf)[order], firsts)

@@ -1,1 +1,1 @@
-"""Findings and timings as a page, or as a Perfetto trace."""
+"""Findings and timings as a page or a Perfetto trace, with alike ranks folded together."""

@@ -6,8 +6,7 @@ import json
 import math
 import statistics
 import textwrap
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from refcomm.analysis.finding import Finding
@@ -17,6 +16,7 @@ from refcomm.ranks import fold
 from refcomm.records import usage
 from refcomm.records.frames import file_and_line, without_library
 from refcomm.records.model import KILLED, SILENT, Record, Run
+from refcomm.report.folding import fold_alike
 
 # A rank writes its totals every 2 s.
 _STALE = 6.0
@@ -60,7 +60,7 @@ def _verdict(findings: list[Finding], width: int, room: int) -> list[str]:
 def _status(run: Run, record: Record | None, blamed_line: str | None) -> _Status:
     if record is None:
         return _Status("no record")
-    blocked = next((call for call in record.calls if call.is_open and call.blocks), None)
+    blocked = next((call for call in record.calls if call.blocks_now), None)
     call = blocked or (record.calls[-1] if record.calls else None)
     line = ("" if blocked else "after ") + file_and_line(call.site) if call else ""
     if record.presence in (KILLED, SILENT):
@@ -96,7 +96,7 @@ def _usage(record: Record, is_current: bool) -> tuple[float, float]:
     return (last.processor - first.processor) / (last.time - first.time), memory
 
 
-def _folds(statuses: list[_Status], culprits: set[int], room: int) -> Iterable[list[int]]:
+def _folds(statuses: list[_Status], culprits: set[int], room: int) -> list[list[int]]:
     """The finest that fit. A rank whose figures stand out from the median's keeps its own row longest."""
     waiting, processor, memory = _medians(statuses)[1:]
 
@@ -114,13 +114,7 @@ def _folds(statuses: list[_Status], culprits: set[int], room: int) -> Iterable[l
         lambda one: (_in_short(one.state), standing(one, 0.5)),
         lambda one: _in_short(one.state),
     ]
-    for likeness in likenesses:
-        alike = defaultdict(list)
-        for rank, status in enumerate(statuses):
-            alike[rank in culprits, likeness(status)].append(rank)
-        if len(alike) <= room:
-            break
-    return alike.values()
+    return fold_alike(statuses, culprits.__contains__, likenesses, room)
 
 
 def _in_short(state: str) -> str:

@@ -14,7 +14,7 @@ from refcomm.tracker.sites import outwards
 
 # The identifiers of those that are running.
 own_threads: set[int] = set()
-_INERT_AFTER = 1.0
+_STALLED_AFTER = 1.0
 _IDLE_WORKER, _BUSY_WORKER = "concurrent.futures.thread._worker", "concurrent.futures.thread.run"
 _JOINS = ("threading.join", "threading._shutdown")
 # The functions that wait for futures, each with its name for them.
@@ -62,7 +62,7 @@ def main_has_ended() -> bool:
     return bool(getattr(threading, "_SHUTTING_DOWN", False))
 
 
-class Inertia:
+class StalledExit:
     """Tells what keeps a process whose program has ended, once its threads have stood still for a moment."""
 
     def __init__(self) -> None:
@@ -78,7 +78,7 @@ class Inertia:
         calls = _system_calls(threads) if places == self._places and not can_be_woken else None
         if calls is None or [processes.RUNNING] in calls:
             self._places, self.since = places, now
-        if calls is None or now - self.since < _INERT_AFTER:
+        if calls is None or now - self.since < _STALLED_AFTER:
             self.held_by = ""
         elif len(frames) > 1 and all(_waits_for_a_thread(frame, frames) for frame in frames):
             self.held_by = BY_EACH_OTHER

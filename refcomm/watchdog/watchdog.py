@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 import time
 from collections import deque
@@ -26,18 +25,18 @@ from refcomm.tracker.log import Log, say
 from refcomm.tracker.sites import main_stack
 from refcomm.tracker.tracker import Tracker
 from refcomm.transports.base import Channel, Request, Steps
-from refcomm.watchdog import deadlines
 from refcomm.watchdog.last_words import ending_for, last_words, refcomms_error
 from refcomm.watchdog.link import link
+from refcomm.watchdog.own_calls import OwnCalls
 from refcomm.watchdog.policy import Policy
 from refcomm.watchdog.self_report import self_report
+from refcomm.watchdog.status import FLUSH_EVERY, StatusWriter
 from refcomm.watchdog.termination import abort_job, flush_output
-from refcomm.watchdog.threads import Inertia, count_user_threads, main_has_ended, start_thread
+from refcomm.watchdog.threads import StalledExit, main_has_ended, start_thread
 
 _IDLE_TICK, _BUSY_TICK = 0.05, 0.004
 # A longer gap between two ticks is a pause.
 _LONGEST_TICK = 0.3
-_FLUSH_EVERY = 2.0
 # How long past its deadline a call waits for the job's verdict before this rank passes its own.
 _VERDICT_PATIENCE = 8.0
 _LAST_WORDS_PATIENCE = 3.5
@@ -55,20 +54,18 @@ class Watchdog:
     def __init__(
         self, channel: Channel, tracker: Tracker, log: Log, settings: Settings, policy: Policy, threaded: bool
     ) -> None:
-        self._channel, self._tracker, self._log, self._settings, self._policy = channel, tracker, log, settings, policy
+        self._channel, self._tracker, self._settings, self._policy = channel, tracker, settings, policy
         self.threaded = threaded
         self._guard = Guard(f"the watchdog of rank {tracker.rank}")
         self._about = {"run": tracker.identity["run_id"], "rank": tracker.rank}
-        self._is_remote = tracker.writer.is_remote()
+        self._status = StatusWriter(tracker, log, self._guard)
+        self._calls = OwnCalls(tracker, policy, settings.warn_after)
         self._clock, self._now = Clock(_LONGEST_TICK), 0.0
         self._ticking = threading.Lock()
         self._inbox: deque[Json] = deque()
         self._to_carry: deque[Json] = deque(maxlen=4096)
-        self._situation: object = None
-        self._has_been_warned_about = False
-        self._expired: list[int] = []
         self._overdue_since: dict[str, float] = {}
-        self._inertia = Inertia()
+        self._stalled_exit = StalledExit()
         self._last_words: tuple[Json, float] | None = None
         self._left: float | None = None
         # The monitor's answer to `ask_for_review`.
@@ -80,8 +77,6 @@ class Watchdog:
         self._hurry_until = self._unsettled_until = self._next_flush = 0.0
         # On the monotonic clock: the last tick, and the next one by a thread that waits.
         self._last_tick, self._next_tick = time.monotonic(), 0.0
-        # The number of calls made, and since when it has not changed.
-        self._quiet = (0, 0.0)
         # The moment, on the monotonic clock, after which news from peers may be lying unread.
         self.fresh_until = 0
         self.closed = threading.Event()
@@ -94,7 +89,7 @@ class Watchdog:
         # An mpi4py program's own MPI moves its data, whatever threads refcomm has.
         tracker.note(background=self.threaded or not self._policy.raises, carries=self.threaded)
         tracker.totals.pauses.start()
-        self._threads = [start_thread("status", self._keep_status)]
+        self._threads = [start_thread("status", lambda: self._status.run(self._threads_end))]
         terms = {"timeout": settings.timeout, "warn_after": settings.warn_after}
         terms |= {"raises": self._policy.raises, "leaves_alone": self._policy.leaves_alone}
         self._inbox = link.open(
@@ -120,7 +115,7 @@ class Watchdog:
             thread.join(_VERDICT_PATIENCE)
         self.threaded, self._ticking = False, threading.Lock()
         # The frames that it has kept would put off the finalizers of their objects.
-        self._inertia = Inertia()
+        self._stalled_exit = StalledExit()
         self._tracker.note(exiting=True, stack=[], other_threads=[], diverted=[])
         link.give_stacks(all_threads=False)
         link.set_status(waits_mutely=True)
@@ -171,7 +166,7 @@ class Watchdog:
 
     def leave(self, words: Json | None = None) -> None:
         """The rank has finished or raised. `words` are for the job's log, as `last_words` makes them."""
-        self._left = self._now
+        self._left, self._status.logs = self._now, False
         if words:
             self._last_words = (words, self._now)
 
@@ -218,23 +213,8 @@ class Watchdog:
             self.tick(self.threaded)
 
     def _flush(self) -> None:
-        self._next_flush = self._now + _FLUSH_EVERY
-        if self._is_remote:
-            self._tracker.writer.flush()
-
-    def _keep_status(self) -> None:
-        """On a thread of its own, because a user's logger or a shared filesystem may be slow."""
-        pause, next_status = 1.0, time.monotonic() + 0.9
-        while not self._threads_end.wait(min(pause, _FLUSH_EVERY)):
-            with self._guard:
-                self._tracker.note_lines()
-                self._tracker.note_totals()
-            self._flush()
-            if time.monotonic() >= next_status and self._left is None:
-                with self._guard:
-                    self._log.status()
-                pause = min(2 * pause, 30.0)
-                next_status = time.monotonic() + pause - 0.1
+        self._next_flush = self._now + FLUSH_EVERY
+        self._status.flush()
 
     def _tick(self, with_mpi: bool) -> None:
         """Each part is guarded by itself, so that deadlines hold whichever other part fails."""
@@ -308,7 +288,7 @@ class Watchdog:
             self._last_words = None
         elif kind == "welcome":
             # A new monitor has yet to hear of this rank's trouble.
-            self._situation = None
+            self._calls.ask_again()
         elif kind == "terminated" and not tracker.state.get("ending"):
             tracker.note(ending={"how": "terminated"}, stack=main_stack())
         elif kind == "end":
@@ -335,59 +315,28 @@ class Watchdog:
         record = tracker.read(False, collectives)
         for known in ("verdicts", "warnings"):
             record.state.pop(known, None)
-        record.state |= {"threads": self._ways_out(), "expired": self._expired, "quiet": self._now - self._quiet[1]}
-        if self._inertia.held_by:
-            record.state["held_for"] = self._now - self._inertia.since
+        calls = self._calls
+        record.state |= {"threads": calls.ways_out(), "expired": calls.expired, "quiet": self._now - calls.quiet_since}
+        if self._stalled_exit.held_by:
+            record.state["held_for"] = self._now - self._stalled_exit.since
         if self._last_words:
             record.state["last_words"] = self._last_words[0]
         return record.to_json()
 
-    def _ways_out(self) -> int:
-        return count_user_threads() + self._policy.ways_out()
-
     def _look_at_self(self, now: float) -> None:
-        """Ask for the job to be looked at whenever this rank's trouble changes, and ever more rarely if not."""
-        tracker, warn_after = self._tracker, self._settings.warn_after
+        tracker = self._tracker
         if main_has_ended() and not tracker.has_ended:
             self._look_at_the_exit(now)
-        oldest, watched, expired, overdue = 0.0, 0, [], []
-        if self._quiet[0] != tracker.calls:
-            self._quiet = (tracker.calls, now)
-        for entry in tracker.notable_entries():
-            if deadlines.is_no_longer_polled(entry, self._clock.pauses):
-                self._policy.give_up_on(entry)
-                tracker.watch(entry, layout.UNWATCHED)
-            waited, past_deadline = deadlines.timing(
-                entry, self._policy.raises, now - self._quiet[1], self._clock.pauses
-            )
-            if waited >= min(STALL_AGE, warn_after) or past_deadline > -min(STALL_AGE, entry.timeout / 2):
-                oldest = max(oldest, waited, 1e-9)
-                watched += entry.mode != layout.UNWATCHED
-            if past_deadline >= 0:
-                expired.append(entry.read("serial") - 1)
-            if past_deadline >= 0 or entry.counters.failure:
-                overdue.append((entry, past_deadline, entry.has_started))
-        self._expired = expired
-        for entry, past_deadline, started in overdue:
+        for entry, past_deadline, started in self._calls.scan(now, self._clock.pauses):
             self._enforce(entry, past_deadline, started, now)
-
         state = tracker.state
-        if tracker.state.get("diverted") and not watched:
+        if state.get("diverted") and not self._calls.watched:
             tracker.note(diverted=[])
-        has_raised, held_by = state.get("ending", {}).get("how") == "raised", self._inertia.held_by
+        has_raised, held_by = state.get("ending", {}).get("how") == "raised", self._stalled_exit.held_by
         troubles = (self._last_words is not None, state.get("stuck"), state.get("failed"), has_raised, held_by)
-        situation: object = troubles
-        if self._left is not None and now - self._left >= STALL_AGE:
-            oldest = max(oldest, now - self._left)
-        if oldest:
-            period = 2 ** int(math.log2(min(max(2, oldest / 8, tracker.identity["world_size"] / 16), 64)))
-            flags = (state.get("leaving"), state.get("restarting"), oldest >= warn_after)
-            # On a clock that a host's ranks share, so that they ask together and one snapshot serves them all.
-            situation = (situation, watched, expired[:1], flags, self._ways_out(), time.monotonic() // period)
-        if situation != self._situation and (oldest or any(troubles) or self._has_been_warned_about):
+        if self._calls.needs_a_look(troubles, 0.0 if self._left is None else now - self._left):
             self._tell_monitor("look")
             self._hurry_until = max(self._hurry_until, now + 0.05)
-        self._situation, self._has_been_warned_about = situation, oldest >= warn_after
 
     def _look_at_the_exit(self, now: float) -> None:
         """The program has ended, and Python is waiting for its threads or running its exit handlers."""
@@ -395,9 +344,9 @@ class Watchdog:
         if error := uncaught():
             self.note_exception(error, refcomms_error(error), shown=True)
             return
-        self._inertia.check(now, bool(self._policy.ways_out()), self._tracker.calls)
+        self._stalled_exit.check(now, bool(self._policy.ways_out()), self._tracker.calls)
         ended = self._tracker.state.get("main_ended", {"by": "has reached the end of its program"})
-        self._tracker.note(main_ended=ended | {"held_by": self._inertia.held_by})
+        self._tracker.note(main_ended=ended | {"held_by": self._stalled_exit.held_by})
 
     def _enforce(self, entry: CallRecord, past_deadline: float, started: bool, now: float) -> None:
         counters = entry.counters

@@ -114,6 +114,13 @@ def test_a_proof_needs_two_snapshots(ranks, error):
     assert [failure.error for failure in verdicts.failures(graph, proven, [], None)] == [error]
 
 
+def test_a_cycle_of_one_rank_is_worded_in_the_singular(ranks):
+    call(ranks[0], "recv", peer=0, tag=0)
+    graph = graph_of(ranks)
+    (failure,) = verdicts.failures(graph, graph.waits, [], None)
+    assert "deadlock: rank 0 waits for itself." in failure.message
+
+
 def test_a_fault_is_reported_once_and_an_interrupt_passes(capfd):
     guard = Guard("the watchdog of rank 3")
     for _ in range(2):

@@ -28,8 +28,8 @@ def find_imbalance(
     profile: Profile, scheduling: Scheduling, stragglers: list[int], unexplained: float, least: float
 ) -> Cause | None:
     """`unexplained` is the average rank's waiting that no other cause accounts for."""
-    stretches, size = find_stretches(profile, stragglers), len(profile.active)
-    blamed = _blame(profile, stretches)
+    stretches = find_stretches(profile, stragglers) if stragglers else profile.stretches
+    blamed, size = _blame(profile, stretches), len(profile.active)
     # Of all ranks, one at a time does not wait.
     cost = min(unexplained, float(blamed.sum())) * size / max(1, size - 1)
     if cost < least:

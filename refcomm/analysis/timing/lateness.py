@@ -13,6 +13,7 @@ from refcomm.analysis.wording import plural
 from refcomm.ranks import name_ranks
 from refcomm.records import layout
 from refcomm.records.model import Run
+from refcomm.records.totals import count_once
 
 # Keeps the summary and the page of a very large run to seconds.
 CALLS_LOOKED_AT = 1 << 18
@@ -65,7 +66,7 @@ def time_run(run: Run, limit: int | None = CALLS_LOOKED_AT) -> Timing:
 
     first, end = (float(table.created.min()), float(table.ended.max())) if len(table) else (0.0, 0.0)
     start = max([first, *(float(table.created[row]) for row in table.whole_from.values())])
-    spent, waited = (_once(table, np.maximum(table.blocked, start), until) for until in (table.ended, ready))
+    spent, waited = (_spans(table, np.maximum(table.blocked, start), until) for until in (table.ended, ready))
     late[table.created < start] = 0
     return Timing(table, meetings, start, end, cause, ready, spent, waited, late, _notes(table, meetings, loose))
 
@@ -113,13 +114,12 @@ def _causes(table: CallTable, meetings: Meetings) -> tuple[Column, Column]:
     return cause, late
 
 
-def _once(table: CallTable, starts: Column, ends: Column) -> Column:
+def _spans(table: CallTable, starts: Column, ends: Column) -> Column:
     """The length of each row's interval, less what an earlier one of the same rank has covered."""
-    lengths = np.zeros(len(table))
+    lengths, ends = np.zeros(len(table)), np.maximum(starts, ends)
     for rows in table.rows_of.values():
         order = rows.start + np.argsort(starts[rows], kind="stable")
-        covered = np.concatenate([[-np.inf], np.maximum.accumulate(ends[order])])[:-1]
-        lengths[order] = np.maximum(0, ends[order] - np.maximum(starts[order], covered))
+        lengths[order] = count_once(starts[order], ends[order])[0]
     return lengths
 
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from refcomm.analysis import transfers
+from refcomm.analysis.evidence import is_uncertain
 from refcomm.analysis.queues import needs_every_rank
 from refcomm.analysis.timing.pairing import find_sends
 from refcomm.analysis.timing.table import DONE, CallTable, Column
-from refcomm.analysis.waits import is_uncertain
 from refcomm.records import layout
 from refcomm.records.spec import Spec
 

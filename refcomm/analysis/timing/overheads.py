@@ -11,7 +11,7 @@ from refcomm.analysis.timing.profile import Profile
 from refcomm.analysis.timing.units import size_text, span_text
 from refcomm.ranks import name_ranks
 from refcomm.records.frames import file_and_line
-from refcomm.records.totals import BETWEEN, CALLS, GAPS, SHORTEST, Column
+from refcomm.records.totals import BETWEEN, CALLS, GAPS, SHORTEST, Column, count_once
 
 _MANY_CALLS, _TINY_BYTES = 1000, 4096
 # Calls follow each other at least this closely. One whose size is not on record must also be this quick.
@@ -59,8 +59,7 @@ def _share_apart(profile: Profile) -> float:
     # A rank keeps only its latest.
     since = max(one["long"][0][0] if len(one["long"]) < one["long_count"] else -math.inf for one in kept)
     starts, lengths = np.array(sorted(pause for one in kept for pause in one["long"] if pause[0] >= since)).T
-    covered = np.maximum.accumulate(np.concatenate([starts[:1], starts + lengths]))
-    apart = (covered[1:] - np.maximum(starts, covered[:-1])).sum() / lengths.sum()
+    apart = count_once(starts, starts + lengths)[0].sum() / lengths.sum()
     everything = sum(note["gc"]["seconds"] for note in profile.notes.values())
     return float(apart * sum(one["long_seconds"] for one in kept) / everything)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -63,6 +64,16 @@ class Profile:
         """Each rank's time between calls."""
         return np.asarray(self.per_rank(self.values[BETWEEN]) + self.lead)
 
+    @cached_property
+    def stretches(self) -> Stretches:
+        return find_stretches(self)
+
+    @property
+    def unevenness(self) -> float:
+        """The most that the average rank can have waited because work was uneven."""
+        busy = self.busy[self.active]
+        return float(busy.max() - busy.mean() + self.stretches.waiting.sum()) if len(busy) else 0.0
+
     def per_rank(self, column: Column) -> Column:
         return np.bincount(self.rank, column, len(self.lead))
 
@@ -122,7 +133,7 @@ def find_profile(timing: Timing, whole_run: bool = True) -> Profile:
     return profile
 
 
-def find_stretches(profile: Profile, without: Any = ()) -> Stretches:
+def find_stretches(profile: Profile, without: Sequence[int] = ()) -> Stretches:
     """`without` are ranks to leave out."""
     kept = ~np.isin(profile.rank, without)
     keys, at = np.unique((profile.line * len(profile.lines) + profile.after)[kept], return_inverse=True)
@@ -135,12 +146,6 @@ def find_stretches(profile: Profile, without: Any = ()) -> Stretches:
     # Samuelson's inequality: the greatest of n values lies at most sqrt(n - 1) deviations above their mean.
     waiting = count * deviation * np.sqrt(np.maximum(ranks - 1, 0)) / max(1, len(profile.active))
     return Stretches(*np.divmod(keys, len(profile.lines)), of_row, ranks, count, mean, deviation, waiting)
-
-
-def unevenness(profile: Profile) -> float:
-    """The most that the average rank can have waited because work was uneven."""
-    busy = profile.busy[profile.active]
-    return float(busy.max() - busy.mean() + find_stretches(profile).waiting.sum()) if len(busy) else 0.0
 
 
 class _Numbering:
@@ -191,7 +196,7 @@ def _waiting(profile: Profile, classes: Column) -> Column:
     waited = np.minimum(inside, np.maximum(waited, inside - calls * np.nan_to_num(cost, posinf=0)))
     # That is too much where calls of one size differ in time, so it needs uneven work to bear it out.
     if guessed := waited[made == 0].sum():
-        room = unevenness(profile) * len(profile.active) - waited[made > 0].sum()
+        room = profile.unevenness * len(profile.active) - waited[made > 0].sum()
         waited[made == 0] *= np.clip(room / guessed, 0, 1)
     return np.asarray(values[INSIDE] * (waited / np.maximum(inside, 1e-12))[at[:count]])
 

@@ -13,7 +13,7 @@ from refcomm.analysis.timing.cause import Cause
 from refcomm.analysis.timing.imbalance import find_imbalance
 from refcomm.analysis.timing.overheads import collection_times, find_collection, find_tiny_calls
 from refcomm.analysis.timing.processors import Scheduling, find_scheduling, find_sharing
-from refcomm.analysis.timing.profile import Profile, unevenness
+from refcomm.analysis.timing.profile import Profile
 from refcomm.analysis.timing.stragglers import Straggler, find_all_stragglers, straggler_cause
 from refcomm.analysis.timing.units import span_text
 from refcomm.ranks import name_ranks
@@ -100,9 +100,9 @@ def _explain(summary: Summary) -> None:
     least, careful = (max(_LEAST_SECONDS, times * _LEAST_SHARE * span) for times in (1, 2))
     waited = float(profile.per_rank(profile.waited)[active].mean())
     if len(profile.lead) > 1:
-        summary.waiting, summary.gain = waited / span, min(waited, unevenness(profile), 0.999 * span)
+        summary.waiting, summary.gain = waited / span, min(waited, profile.unevenness, 0.999 * span)
 
-    summary.stragglers = _not_just_crowded(profile, scheduling, find_all_stragglers(profile))
+    summary.stragglers = _not_just_descheduled(profile, scheduling, find_all_stragglers(profile))
     paused = collection_times(profile)
     paused -= np.quantile(paused[active], 0.5, method="lower")
     # A rank that is slow for its garbage collection has that for its cause.
@@ -132,7 +132,7 @@ def _explain(summary: Summary) -> None:
         )
 
 
-def _not_just_crowded(profile: Profile, scheduling: Scheduling, stragglers: list[Straggler]) -> list[Straggler]:
+def _not_just_descheduled(profile: Profile, scheduling: Scheduling, stragglers: list[Straggler]) -> list[Straggler]:
     """Without the ranks that had no more to do than the others, and were only kept from their processors."""
     active, lost = profile.active, scheduling.lost
     work = profile.busy - lost

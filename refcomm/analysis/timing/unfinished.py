@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from refcomm.analysis.diagnosis import wait_graph
+from refcomm.analysis.evidence import has_entered, known
 from refcomm.analysis.timing.lateness import Timing
 from refcomm.analysis.timing.table import FAILED, OPEN
-from refcomm.analysis.waits import has_entered, known
 from refcomm.records import layout
 
 _LOOKED_AT = 50_000

@@ -11,8 +11,8 @@ from mpi4py import MPI
 
 from refcomm.analysis import wording
 from refcomm.analysis.finding import ERRORS
+from refcomm.analysis.messages import send_site
 from refcomm.analysis.near_misses import never_started
-from refcomm.analysis.waits import send_site
 from refcomm.integrations.mpi4py.audit import Audit
 from refcomm.integrations.mpi4py.communicators import Communicator, Communicators
 from refcomm.integrations.mpi4py.leaks import Leaks

@@ -9,9 +9,11 @@ from pathlib import Path
 from refcomm.analysis import history, wording
 from refcomm.analysis.activity import detail_lines, rank_state
 from refcomm.analysis.diagnosis import diagnose
+from refcomm.analysis.evidence import is_intercepted
 from refcomm.analysis.graph import WaitGraph
+from refcomm.analysis.messages import takes_a_message
 from refcomm.analysis.stalls import explain
-from refcomm.analysis.waits import Wait, is_intercepted, takes_a_message
+from refcomm.analysis.waits import Wait
 from refcomm.monitor.verdicts import may_fail_early
 from refcomm.ranks import name_ranks
 from refcomm.records import layout

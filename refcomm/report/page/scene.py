@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +17,7 @@ from refcomm.ranks import fold
 from refcomm.records import layout
 from refcomm.records.frames import place
 from refcomm.records.model import KILLED, SILENT
+from refcomm.report.folding import fold_alike
 
 _SINGLED_OUT = 6
 _DEEPEST = 3
@@ -90,15 +90,15 @@ class Scene:
             lambda rank: rank in self.stuck,
             lambda rank: None,
         ]
-        for likeness in likenesses:
-            alike = defaultdict(list)
-            for rank in range(self.size):
-                alike[rank if rank in alone else (self.roles.get(rank), likeness(rank))].append(rank)
-            if len(alike) <= max(most, len(alone)):
-                break
+        alike = fold_alike(
+            range(self.size),
+            lambda rank: rank if rank in alone else self.roles.get(rank),
+            likenesses,
+            max(most, len(alone)),
+        )
         return [
             Fold(ranks, self.roles.get(ranks[0], ""), sorted(ranks, key=lambda rank: shares[rank])[len(ranks) // 2])
-            for ranks in alike.values()
+            for ranks in alike
         ]
 
     def state_of(self, ranks: Sequence[int]) -> str:

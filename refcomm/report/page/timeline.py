@@ -15,6 +15,7 @@ from refcomm.analysis.timing.units import span_text
 from refcomm.ranks import name_ranks
 from refcomm.records.frames import place
 from refcomm.records.model import ALIVE, Record
+from refcomm.records.totals import count_once
 from refcomm.report.page.markup import Markup, tag
 from refcomm.report.page.scene import Fold, Scene
 
@@ -229,8 +230,7 @@ def _covered(starts: Column, ends: Column, edges: Column) -> Column:
     if not len(starts):
         return np.zeros(len(edges) - 1)
     order = np.argsort(starts)
-    ends = np.maximum.accumulate(ends[order])
-    starts = np.maximum(starts[order], np.concatenate([[-np.inf], ends[:-1]]))
-    totals = np.cumsum(ends - starts)
-    times, amounts = np.column_stack([starts, ends]), np.column_stack([totals - (ends - starts), totals])
+    lengths, covered = count_once(starts[order], ends[order])
+    totals = np.cumsum(lengths)
+    times, amounts = (np.column_stack([after - lengths, after]) for after in (covered[1:], totals))
     return np.diff(np.asarray(np.interp(edges, times.ravel(), amounts.ravel())))

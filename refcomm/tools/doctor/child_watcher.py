@@ -17,9 +17,9 @@ from typing import NoReturn
 from refcomm.tools.doctor import facts as steps
 from refcomm.tools.doctor.examiner import ROLL_CALL_GRACE, Examiner
 from refcomm.tools.doctor.facts import Examination, Mishap
-from refcomm.tools.doctor.floor import Floor
 from refcomm.tools.doctor.judgement import exit_status
 from refcomm.tools.doctor.report import report
+from refcomm.tools.doctor.report_lock import ReportLock
 from refcomm.tools.doctor.surroundings import first_facts, launcher_pid
 from refcomm.watchdog.termination import flush_output
 
@@ -49,9 +49,8 @@ class ChildWatcher:
     def __init__(self, limit: float | None) -> None:
         self._state = Examination(first_facts())
         self._limit = limit or 30.0 + self._state.own.tasks // 20
-        self._floor = Floor(launcher_pid())
-        # Another rank of this host has reported a problem.
-        self._outspoken = False
+        self._report_lock = ReportLock(launcher_pid())
+        self._another_has_reported = False
         self._output = _nameless_file()
         self._signal: int | None = None
 
@@ -82,7 +81,7 @@ class ChildWatcher:
         try:
             libc = ctypes.CDLL(None)
             libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            # The supervisor hears of these too, and decides.
+            # The parent hears of these too, and decides.
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, signal.SIG_IGN)
             os.dup2(self._output, 1)
@@ -120,8 +119,8 @@ class ChildWatcher:
     def _reason_to_stop(self, waited: float) -> Mishap | None:
         if self._signal is not None:
             return Mishap("ended", signal.Signals(self._signal).name)
-        if self._state.step != steps.FINALIZE and self._floor.is_taken():
-            self._outspoken = True
+        if self._state.step != steps.FINALIZE and self._report_lock.is_taken():
+            self._another_has_reported = True
             return Mishap("ended", "word of another rank's problem")
         # Those who know most run out of time first: a rank that is stuck on its own, then rank 0, then the rest.
         turn = 0 if self._state.step not in steps.JOINT_STEPS else 2 if self._state.own.rank == 0 else 3
@@ -146,16 +145,16 @@ class ChildWatcher:
     def _conclude(self) -> int:
         state = self._state
         status = exit_status(state) if state.status is None or state.mishap else state.status
-        if not self._outspoken and self._has_something_to_say():
+        if not self._another_has_reported and self._has_something_to_say():
             # All ranks may have the same trouble, and then it is for rank 0 to report.
             deadline = time.monotonic() + _LINGER / 2
             while state.own.rank and self._signal is None and time.monotonic() < deadline:
                 time.sleep(0.01)
-            if not status or self._floor.take():
+            if not status or self._report_lock.take():
                 with contextlib.suppress(OSError):
                     print(report(state), flush=True)
         if status and state.own.job_size > 1:
-            # Whatever signal comes, since the floor is free again once this process has gone.
+            # Whatever signal comes, since the lock is free again once this process has gone.
             time.sleep(_LINGER)
         return status
 

@@ -160,7 +160,7 @@ class Examiner:
         writer.close()
 
     def _run_collective(self, settings: Settings) -> None:
-        # The supervisor keeps the time. By then the host monitor's warning has named the rank that is waited for.
+        # The parent keeps the time. By then the host monitor's warning has named the rank that is waited for.
         settings = dataclasses.replace(settings, timeout=NO_TIMEOUT, warn_after=self._limit / 2, control=None)
         try:
             current.start(settings, None, -1, -1)

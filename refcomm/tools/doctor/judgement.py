@@ -66,7 +66,7 @@ def may_run_collective(state: Examination) -> bool:
     return not any(finding.severity == PROBLEM for finding in findings)
 
 
-def camps(ranks: Iterable[Facts], key: Callable[[Facts], T | None]) -> dict[T, list[int]]:
+def ranks_by(ranks: Iterable[Facts], key: Callable[[Facts], T | None]) -> dict[T, list[int]]:
     """The ranks that have each value, leaving out those that have none."""
     found = defaultdict(list)
     for one in ranks:
@@ -83,7 +83,7 @@ def sides(found: dict[str, list[int]]) -> str:
 
 def _alike(ranks: list[Facts], key: Callable[[Facts], str | None]) -> Iterator[tuple[str, str]]:
     """Each distinct text, and who has it. Texts that hold a rank's own path could be thousands."""
-    found = list(camps(ranks, key).items())
+    found = list(ranks_by(ranks, key).items())
     for index, (text, having) in enumerate(found[:_SIDES_SHOWN], 1):
         rest = [rank for _, others in found[index:] for rank in others] if index == _SIDES_SHOWN else []
         yield text, name_ranks(having) + (f" (and likewise {name_ranks(rest)})" if rest else "")
@@ -194,7 +194,7 @@ def _records(ranks: list[Facts]) -> Iterator[Remark]:
     if not apart:
         return
     first = next(one for one in ranks if one.sees_first_record is not None)
-    folders = camps(ranks, lambda one: one.folder)
+    folders = ranks_by(ranks, lambda one: one.folder)
     loss = "so `refcomm analyze` would see only part of a run"
     if len(folders) > 1:
         fix = f"set REFCOMM_DIR to one absolute path, and {_SAME_ENVIRONMENT}"
@@ -270,7 +270,7 @@ def _gpus(ranks: list[Facts]) -> Iterator[Remark]:
 def _pointers(ranks: list[Facts]) -> Iterator[Remark]:
     """What MPI says of itself and what it did with a device pointer, against what refcomm will give it."""
     on_mpi = [one for one in ranks if one.gpu and "cuda:mpi" in one.settings.get("REFCOMM_BACKEND", "")]
-    found = camps(
+    found = ranks_by(
         on_mpi,
         lambda one: (one.settings["REFCOMM_GPU_TRANSFER"], one.cuda_aware, one.takes_pointer, one.pointer_outcome),
     )

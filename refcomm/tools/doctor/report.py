@@ -8,7 +8,7 @@ from collections.abc import Callable
 from refcomm.analysis.wording import clip, plural, printable
 from refcomm.ranks import name_ranks
 from refcomm.tools.doctor.facts import Examination, Facts
-from refcomm.tools.doctor.judgement import PROBLEM, camps, judge, sides
+from refcomm.tools.doctor.judgement import PROBLEM, judge, ranks_by, sides
 
 _HOSTS_NAMED = 4
 
@@ -17,7 +17,7 @@ def report(state: Examination) -> str:
     ranks, findings = state.ranks, judge(state)
 
     def row(key: Callable[[Facts], str | None]) -> str:
-        found = camps(ranks, key)
+        found = ranks_by(ranks, key)
         return next(iter(found)) if list(map(len, found.values())) == [len(ranks)] else sides(found)
 
     rows = {
@@ -63,7 +63,7 @@ def _launcher(facts: Facts) -> str:
 
 
 def _hosts(ranks: list[Facts]) -> str:
-    hosts = camps(ranks, lambda one: one.host)
+    hosts = ranks_by(ranks, lambda one: one.host)
     if len(hosts) <= _HOSTS_NAMED:
         return "; ".join(f"{host}: {name_ranks(having)}" for host, having in hosts.items())
     parts = []

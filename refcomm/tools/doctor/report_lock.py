@@ -7,7 +7,7 @@ import os
 import socket
 
 
-class Floor:
+class ReportLock:
     """An abstract socket name serves as a lock that leaves no file. Nothing is ever sent to it."""
 
     def __init__(self, launcher_pid: int) -> None:
