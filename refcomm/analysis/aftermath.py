@@ -5,6 +5,7 @@ from __future__ import annotations
 import signal
 from dataclasses import replace
 
+from refcomm.analysis.evidence import known
 from refcomm.analysis.mismatches import compare_collective, compare_receive
 from refcomm.records import layout
 from refcomm.records.model import ALIVE, KILLED, Record, RecordedCall, Run
@@ -24,6 +25,13 @@ def rewind(run: Run) -> Run:
     if not aborted and not any(_has_a_cause(run, victims, rank, call) for rank, call in failed.items()):
         return run
     return replace(run, records=run.records | victims, silent=run.silent.difference(victims))
+
+
+def unrecorded_peers(run: Run, record: Record) -> list[int]:
+    """Ranks with no whole record, any of which may be why PyTorch has failed this rank's call."""
+    call = _failed_call(record)
+    members = record.groups[call.group].ranks if call and call.group in record.groups else ()
+    return [member for member in members if known(run, member) is None]
 
 
 def _failed_call(record: Record) -> RecordedCall | None:

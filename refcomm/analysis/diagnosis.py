@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from refcomm.analysis import history, wording
 from refcomm.analysis.activity import detail_lines, rank_place, rank_state
-from refcomm.analysis.aftermath import rewind
+from refcomm.analysis.aftermath import rewind, unrecorded_peers
 from refcomm.analysis.dump_verdicts import temper
 from refcomm.analysis.evidence import is_intercepted, known
 from refcomm.analysis.finding import KINDS, Finding
@@ -129,13 +129,17 @@ def _deaths(run: Run, findings: list[Finding]) -> list[Finding]:
     had_verdict = any(record.state.get("broken") for record in run.records.values())
     # A launcher ends the job for a rank that exits with an error.
     were_cut_off = run.over and not all(record.has_exited for record in run.records.values())
-    raised, aborted, killed = [], [], []
+    raised, aborted, killed, perhaps_victims = [], [], [], []
+    unrecorded: set[int] = set()
     for rank, record in run.records.items():
         # As refcomm ends a job, a rank may still raise for the peers that have gone before it.
         had_its_verdict = record.state.get("broken") or "ended" in record.state
         if rank in named or (findings and (had_its_verdict or victim_of(run, rank) is not None)):
             continue
-        if record.ending.get("how") == "raised":
+        if record.ending.get("how") == "raised" and (peers := unrecorded_peers(run, record)):
+            perhaps_victims.append(rank)
+            unrecorded.update(peers)
+        elif record.ending.get("how") == "raised":
             raised.append(rank)
         elif record.has_aborted or (were_cut_off and record.state.get("left") and record.ending.get("status")):
             aborted.append(rank)
@@ -146,6 +150,9 @@ def _deaths(run: Run, findings: list[Finding]) -> list[Finding]:
     for kind, ranks, fate in (*fates, ("unresponsive", killed, "died")):
         if ranks:
             deaths.append(about_ranks(run, kind, ranks, f"{name_ranks(ranks)} {fate}."))
+    if perhaps_victims and named.isdisjoint(unrecorded):
+        head = f"PyTorch failed a call of {name_ranks(perhaps_victims)}, and there is no whole record of"
+        deaths.append(about_ranks(run, "unknown", perhaps_victims, f"{head} {name_ranks(sorted(unrecorded))}."))
     return deaths
 
 

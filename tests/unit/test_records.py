@@ -13,9 +13,11 @@ import tarfile
 
 import pytest
 
+from refcomm.analysis.diagnosis import diagnose
 from refcomm.cli import main
 from refcomm.records import layout
 from refcomm.records.flight_recorder import to_dump
+from refcomm.records.model import Run
 from refcomm.records.reader import read_file
 from tests import generator, jobs
 from tests.simulation import enter, new_tracker, simulate
@@ -246,6 +248,19 @@ def test_a_text_that_the_ring_has_overwritten_is_no_damage(tmp_path):
     assert (record.calls[0].site, record.damage) == ({}, [])
 
 
+def test_ranks_that_pytorch_failed_are_not_blamed_when_the_culprits_record_is_lost(tmp_path, analyze):
+    unpack_sample("1.3", tmp_path)
+    (tmp_path / "rank-1.rec").unlink()
+    [finding] = analyze(tmp_path)[1]["findings"]
+    assert (finding["kind"], finding["culprits"]) == ("exited", [1])
+    records = {record.rank: record for record in map(read_file, tmp_path.glob("*.rec"))}
+    for record in records.values():
+        record.state.pop("verdicts", None)
+    [without_the_verdict] = diagnose(Run(3, records, over=True))
+    assert (without_the_verdict.kind, without_the_verdict.culprits) == ("unknown", [])
+    assert "PyTorch failed a call of ranks 0,2, and there is no whole record of rank 1." in without_the_verdict.message
+
+
 @pytest.mark.parametrize("version", ["1.2", "1.3", "1.4", "1.5", "1.6"])
 def test_fuzzed_files_never_crash_the_reader(version, tmp_path, analyze):
     """On stored runs, whose bytes are always the same, so that it cannot fail by chance."""
@@ -253,8 +268,6 @@ def test_fuzzed_files_never_crash_the_reader(version, tmp_path, analyze):
     originals = {path: path.read_bytes() for path in sorted(tmp_path.glob("*.rec"))}
     findings = analyze(tmp_path)[1]["findings"]
     culprits = {rank for finding in findings for rank in finding["culprits"]}
-    # Without the culprit's record, the exceptions of its victims are all that is left to report.
-    culprits |= {record.rank for record in map(read_file, originals) if record.ending.get("how") == "raised"}
     header = originals[tmp_path / "rank-0.rec"][layout.IDENTITY_AT + layout.FRAME.size : layout.HEADER_BYTES]
     sections = json.loads(header.rstrip(b"\0"))["sections"]
     starts = [0, *(offset + half for offset, size in sections.values() for half in (0, size // 2))]
