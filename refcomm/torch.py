@@ -20,8 +20,8 @@ __all__ = ["watch"]
 def watch(*, timeout: float | _timedelta | None = None, check: bool | None = None) -> None:
     """Track this process's `torch.distributed` calls on NCCL, gloo or any other backend, as `refcomm run` does.
 
-    Call it on every rank, before PyTorch's `init_process_group`. It needs no MPI library. Verdicts go to stderr, and a
-    fault ends the job instead of raising an error.
+    Call it on every rank, before PyTorch's `init_process_group`. It needs no MPI library. Verdicts are printed to
+    stderr, and are not raised as errors.
 
     Args:
         timeout: End the job once a call has waited this long. The default is `REFCOMM_TIMEOUT`. Without either, only

@@ -69,7 +69,7 @@ def monitored_barrier(group: GroupLike = None, timeout: Timeout | None = None, w
 
     Examples:
         >>> dist.monitored_barrier(timeout=60)
-        >>> if rank == 0:  # Rank 1 skips the second barrier.
+        >>> if rank == 0:  # Rank 1 finishes without a second barrier.
         ...     try:
         ...         dist.monitored_barrier(timeout=60)
         ...     except dist.MonitoredBarrierError as error:
