@@ -17,7 +17,7 @@ import numpy as np
 
 from refcomm._version import __version__
 from refcomm.config import Settings, must_agree, read_settings
-from refcomm.monitor.placement import mpi_launcher
+from refcomm.monitor.placement import find_placement, mpi_launcher
 from refcomm.runtime.installation import LIBRARIES, own_mpiexec
 from refcomm.tools.doctor.facts import Facts
 
@@ -46,17 +46,9 @@ def first_facts(environ: Mapping[str, str] = os.environ) -> Facts:
 
 
 def launcher_pid() -> int:
-    """The process that started this host's ranks: the nearest ancestor that is not a wrapper of this rank's."""
-    variable = launcher.rank if (launcher := mpi_launcher(os.environ)) else ""
-    if variable not in os.environ:
-        return os.getpid()
-    pid = os.getppid()
-    with contextlib.suppress(OSError):
-        while os.fsencode(f"{variable}={os.environ[variable]}") in Path(f"/proc/{pid}/environ").read_bytes().split(
-            b"\0"
-        ):
-            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
-    return pid
+    """The process that started this host's ranks, or this one if it has no launcher."""
+    launcher = find_placement().launcher
+    return launcher["pid"] if launcher else os.getpid()
 
 
 def note_settings(facts: Facts, environ: Mapping[str, str] = os.environ) -> Settings | None:

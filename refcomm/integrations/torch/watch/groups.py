@@ -19,12 +19,15 @@ from refcomm.tracker.entries import Signature
 from refcomm.tracker.log import say
 from refcomm.tracker.tracker import Tracker
 
-# The first moves no data, and the second tracks its own calls.
-UNWATCHED_BACKENDS = ("fake", "refcomm")
 _SIGNATURES_KEPT = 2048
 _LONGEST_NAME = 8
 # A program that gives a group no more time than this may mean to catch the error, so its waits prove no deadlock.
 _SHORT_TIMEOUT = 20.0
+
+
+def is_watched(backend: str) -> bool:
+    """PyTorch's fake backend moves no data, and refcomm's tracks its own calls. A device may lead, as in "cpu:fake"."""
+    return backend.rpartition(":")[2] not in ("fake", "refcomm")
 
 
 class WatchedGroup:
@@ -98,7 +101,7 @@ class WatchedGroups:
             self.warn_of_unseen("was not made by torch.distributed's functions")
             return None
         group = None
-        if world.pg_map[owner][0] not in UNWATCHED_BACKENDS:
+        if is_watched(world.pg_map[owner][0]):
             name, places = owner.group_name, world.pg_group_ranks[owner]
             group = self._by_name.get(name) or self.open(name, owner.group_desc, sorted(places, key=places.get))
             group.read_timeout(owner)

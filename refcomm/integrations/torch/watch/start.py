@@ -19,7 +19,7 @@ from refcomm.config import Settings
 from refcomm.integrations.torch import ddp
 from refcomm.integrations.torch.frames import look_through_torch
 from refcomm.integrations.torch.watch.exchange import RanksMissing, StoreExchange
-from refcomm.integrations.torch.watch.groups import UNWATCHED_BACKENDS
+from refcomm.integrations.torch.watch.groups import is_watched
 from refcomm.integrations.torch.watch.kernels import Kernels
 from refcomm.integrations.torch.watch.session import TorchSession, detach_in_child
 from refcomm.integrations.torch.watch.verifier import VerifiedCalls
@@ -101,7 +101,7 @@ class Watcher:
             asked = signature.bind(*arguments, **keywords).arguments
             proceed = functools.partial(create, *arguments, **keywords)
             backend, members, tag = str(asked["backend"]), asked["global_ranks_in_group"], asked.get("pg_tag")
-            if backend.rpartition(":")[2] in UNWATCHED_BACKENDS:
+            if not is_watched(backend):
                 return proceed()
             if not members and not dist.is_initialized():
                 return self._create_world(proceed, asked)
@@ -122,7 +122,7 @@ class Watcher:
 
     def _adopt(self, world: dist.ProcessGroup) -> None:
         backend, store = c10d._world.pg_map[world]
-        if backend.rpartition(":")[2] not in UNWATCHED_BACKENDS:
+        if is_watched(backend):
             with self._starting(world.rank(), world.size(), _address_of(store)):
                 timeout = c10d._get_default_timeout(backend)
                 self._begin(world, store, str(backend), timeout, are_all_here=False)
