@@ -92,7 +92,7 @@ def record(name: str, parts: list[Part], make: Callable[..., Any]) -> Any:
 
 def refuse_in_trace(op: Op) -> None:
     if tracers and is_tracing():
-        what = "returns a Python number" if op.reduces else "moves Python objects"
+        what = "returns a Python number" if op.reduces else "works on Python objects"
         raise RuntimeError(f"trace: {op.name} {what}, which a graph cannot replay; call it outside trace")
 
 

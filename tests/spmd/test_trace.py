@@ -360,7 +360,7 @@ def _rebinding(x):
         (lambda x: dist.all_reduce(np.random.default_rng(0).random(4)), "all_reduce at .* writes to a plain array"),
         (_both_ways, "use only the wrapper"),
         (_rebinding, "replaces the array that it found under 'SCALE'"),
-        (lambda x: dist.broadcast_object_list([1]), "moves Python objects"),
+        (lambda x: dist.broadcast_object_list([1]), "works on Python objects"),
         (lambda x: dist.exact_sum(x), "exact_sum returns a Python number"),
         (lambda x: dist.all_reduce_value(1), "all_reduce_value returns a Python number"),
         (lambda x: dist.trace(np.sin, x), "only one at a time"),
