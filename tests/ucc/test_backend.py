@@ -69,7 +69,8 @@ def test_one_rank_without_the_library_fails_them_all(tmp_path):
 
 
 def test_the_docs_print_the_table():
-    rows = re.findall(r"^\| (cpu|cuda) \| (.*) \| (.*) \|$", (jobs.ROOT / "docs" / "ucc.md").read_text(), re.MULTILINE)
+    page = jobs.ROOT / "docs" / "reference" / "transports.md"
+    rows = re.findall(r"^\| (cpu|cuda) \| (.*) \| (.*) \|$", page.read_text(), re.MULTILINE)
     printed = {
         (memory, dtype, op) for memory, dtypes, ops in rows for dtype in dtypes.split(", ") for op in ops.split(", ")
     }
