@@ -112,6 +112,8 @@ def main():
     for width in (256, 1024):
         ways = training(width, None), training(width, None, average_with_mpi4py), training(width, gloo)
         compare(f"bfloat16 DDP, 8 x Linear({width})", ways)
+    # A model that is the last owner of a gloo group frees it with the GIL held, which can deadlock with gloo's threads.
+    del ways
     compare("fill and reduce 1 MiB", reductions(gloo))
     dist.destroy_process_group()
 
