@@ -54,6 +54,10 @@ class WaitGraph:
             return "has only queued its call on the GPU"
         if record.state.get("threads", 1) > len(self.blocked[rank]):
             return "has another live thread"
+        # Only a rank that is asked counts its threads. Its file has the stacks of its last answer.
+        is_from_a_file = "threads" not in record.state and not self.run.over
+        if is_from_a_file and len(record.state.get("other_threads", ())) >= max(1, len(self.blocked[rank])):
+            return "may have another live thread"
         return None
 
     def components(self) -> list[list[Wait]]:

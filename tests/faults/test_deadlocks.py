@@ -1,5 +1,6 @@
 import pytest
 
+from tests import jobs
 from tests.faults.harness import at
 
 
@@ -40,6 +41,8 @@ def test_a_wrong_tag(run):
 def test_a_cycle_that_a_thread_breaks_is_only_warned_about(start):
     job = start("cycle_with_a_thread", 2, REFCOMM_WARN_AFTER=3)
     job.until(lambda: "warning" in job.output)
+    [finding] = jobs.analyze(job.folder / "refcomm-runs")["findings"]
+    assert "possible deadlock" in finding["message"] and "rank 0: may have another live thread" in finding["message"]
     job.release()
     assert job.wait().status == 0
     assert "possible deadlock" in job.output and "rank 0: has another live thread" in job.output
