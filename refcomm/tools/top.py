@@ -83,7 +83,8 @@ def _rates(record: Record, is_current: bool, is_blocked: bool) -> tuple[float, f
     latest = max((call.ended or call.created for call in record.calls), default=0)
     if is_current and (is_stale or (record.heartbeat - latest) / 1e9 > _STALLED):
         return 0.0, float(is_blocked)
-    seconds, calls, inside = note["recent"] if is_current else (note["until"] - note["first"], *note["all"])
+    lifetime = max(note["until"], record.heartbeat / 1e9) - note["first"]
+    seconds, calls, inside = note["recent"] if is_current else (lifetime, *note["all"])
     return (calls / seconds, min(1.0, inside / seconds)) if seconds > 0 else (math.nan, math.nan)
 
 

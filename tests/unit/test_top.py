@@ -55,6 +55,17 @@ def test_a_hang_of_1024_ranks_fits_with_its_verdict_on_top(tmp_path, top):
     assert [row[:2] for row in rows(lines)] == [["341", "terminated"], ["0-340,342-1023", "in"]]
 
 
+def test_a_rank_that_hung_outside_its_calls_has_not_been_waiting(tmp_path, top):
+    def program(rank):
+        yield (0.01 * (rank == 0),)
+        yield ("all_reduce", 0)
+        yield (float("inf") if rank == 1 else 0.01,)
+        yield ("all_reduce", 0)
+
+    culprit, _ = rows(top("--once", write_run(tmp_path, 2, program, ring=4)))
+    assert (culprit[0], culprit[-3]) == ("1", "0%")
+
+
 @pytest.mark.parametrize(("width", "height"), [(80, 24), (40, 8), (200, 60), (1, 1)])
 def test_unlike_ranks_fit_any_terminal(tmp_path, width, height):
     def program(rank):
