@@ -71,7 +71,7 @@ class Plan:
 
 
 class Planner:
-    """Makes one group's plans, and keeps the latest."""
+    """Makes one group's plans, and keeps them until there are too many."""
 
     def __init__(self, team: Team, ranks: Sequence[int], rank: int, settings: Settings, oversubscribed: bool) -> None:
         self.plans: dict[object, Any] = {}
