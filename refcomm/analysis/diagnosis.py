@@ -58,8 +58,7 @@ def diagnose(run: Run) -> list[Finding]:
                 if not (findings and finding.secondary) and troubled.isdisjoint(finding.culprits + finding.waiting)
                 # A late rank may enter a call before it hears that the group is broken.
                 if finding.group not in broken
-                # The end of a job cuts off calls that were going well.
-                if not (verdicts and run.over and finding.kind in ("unknown", "transport"))
+                if not (verdicts and run.over and _follows_from_the_end(run, finding))
             ]
     findings = _distinct([*findings, *sorted(stalls, key=lambda finding: KINDS.index(finding.kind))])
 
@@ -93,6 +92,12 @@ def snapshot_text(run: Run) -> str:
         call = record and record.presence == ALIVE and next((c for c in record.calls if c.blocks_now), None)
         texts[rank] = f"in {wording.call_name(call)} {wording.site_text(call.site)}" if call else rank_state(run, rank)
     return "\n".join(wording.folded_lines(texts, run.records))
+
+
+def _follows_from_the_end(run: Run, stall: Finding) -> bool:
+    """The end of a job cuts off calls that were going well, and makes ranks raise for the peers that they lose."""
+    were_ended = all(rank in run.records and "ended" in run.records[rank].state for rank in stall.culprits)
+    return stall.kind in ("unknown", "transport") or (stall.kind == "exited" and were_ended)
 
 
 def _distinct(findings: list[Finding]) -> list[Finding]:

@@ -131,9 +131,11 @@ def test_an_abort_explains_the_deaths_of_the_others(world):
     assert (finding.kind, finding.culprits, finding.where) == ("exited", [1], {"1": "app.py:9"})
 
 
-def test_a_rank_that_raises_as_its_job_is_ended_is_no_second_fault(tmp_path):
-    """On gloo it loses the peers that refcomm has ended first."""
+@pytest.mark.parametrize("waiting", [[], [0]])
+def test_a_rank_that_raises_as_its_job_is_ended_is_no_second_fault(tmp_path, waiting):
+    """On gloo it loses the peers that refcomm has ended first, which may have been waiting for it."""
     world = World(tmp_path, 2)
+    world.enter(waiting, "all_reduce")
     for tracker, how in zip(world.trackers, ("aborted", "raised"), strict=True):
         tracker.keep_verdicts([Finding("mismatch", [0], "rank 0 differs", [], "0").to_stored_json()])
         ending = {"how": how, "error": "RuntimeError: Connection closed by peer", "where": "program.py:1"}
