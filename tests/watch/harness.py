@@ -1,3 +1,6 @@
+import contextlib
+import itertools
+import os
 import re
 import socket
 from pathlib import Path
@@ -7,6 +10,7 @@ from tests import jobs
 HERE = Path(__file__).parent
 FAULTS, HEALTHY = HERE / "faults.py", HERE / "healthy.py"
 RUN = ["-m", "refcomm", "run"]
+_ports = itertools.count()
 
 
 def at(mark, program=FAULTS):
@@ -14,8 +18,12 @@ def at(mark, program=FAULTS):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """Not one that Linux hands out, since another job could be given it in the seconds before torchrun binds it."""
+    first = 20000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+    while True:
+        port = first + next(_ports) % 500
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def torchrun(ranks, *options, port=None):
