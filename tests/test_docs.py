@@ -17,7 +17,7 @@ for sample in (jobs.ROOT / "tests" / "samples").glob("examples-*.tar.xz"):
 
 
 @pytest.mark.parametrize(
-    "page", filter(manual.commands, manual.PAGES), ids=lambda page: f"{page.parent.name}-{page.stem}"
+    "page", [*filter(manual.commands, manual.PAGES)], ids=lambda page: f"{page.parent.name}-{page.stem}"
 )
 def test_a_page_shows_what_its_commands_print(page, tmp_path):
     for command, status, output in manual.run(page, tmp_path):

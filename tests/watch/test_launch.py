@@ -62,7 +62,7 @@ def test_a_restarted_job_is_a_new_run(start):
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_job_that_is_watched_in_part_runs_and_is_told(start, rank):
     job = start(*torchrun(2), PROGRAM, "watch_on_one_rank", rank).wait()
-    assert job.status == 0 and "not every rank is watched" in job.said, job.output
+    assert job.status == 0 and "not every rank is watched. Call refcomm.torch.watch()" in job.said, job.output
 
 
 @pytest.mark.parametrize("fault", ["none", "late", "raises"])

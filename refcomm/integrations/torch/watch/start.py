@@ -139,7 +139,7 @@ class Watcher:
         try:
             self._session = TorchSession(exchange, self._settings, backend, timeout, keeps_store)
         except (RanksMissing, dist.DistError) as error:
-            why = error.args or ("not every rank is watched. WatchedCall refcomm.torch.watch() on all of them",)
+            why = error.args or ("not every rank is watched. Call refcomm.torch.watch() on all of them",)
             say(f"warning: no call of rank {rank} is tracked: {why[0]}.")
             return
         self._session.open_world(world)
