@@ -25,6 +25,7 @@ EXTENDED = (
     "tests/native/test_programs.py",
     "tests/plugin/test_libraries.py",
     "tests/plugin/test_ordinary.py",
+    "tests/plugin/test_verdicts.py",
     "tests/pytorch/",
     "tests/test_docs",
     "tests/unit/test_large_runs.py",

@@ -16,8 +16,10 @@ BY_DEVICE = f"cpu:mpi,cuda:{jobs.BACKEND}"
 FEW, PLENTY = {"TEST_PROCESSORS": "few"}, {"TEST_PROCESSORS": "plenty"}
 # Each launch's ranks, its selection of tests and its settings.
 LAUNCHES = {
-    "2": (2, "", PLENTY),
-    "3": (3, "not huge and not torch", SEGMENTED),
+    "2": (2, "not torch and not lazy", PLENTY),
+    "2-lazy": (2, "torch or lazy", PLENTY),
+    "3": (3, SMALL, SEGMENTED),
+    "3-large": (3, "(large or lazy) and not huge and not torch", SEGMENTED),
     "4": (4, SMALL, FEW),
     "5": (5, SMALL, FEW),
     "1": (1, SMALL, {}),
@@ -32,7 +34,7 @@ LAUNCHES = {
 # UCC's data never goes through refcomm's shared memory.
 if jobs.BACKEND == "mpi":
     LAUNCHES |= {
-        "2-library": (2, "", ON_THE_LIBRARY | PLENTY),
+        "2-library": (2, "not lazy", ON_THE_LIBRARY | PLENTY),
         "3-library": (3, "not huge and not torch and not lazy", ON_THE_LIBRARY | SEGMENTED),
         "5-on-3-hosts": (5, SMALL, {"TEST_HOSTS": "abaca"} | FEW),
         "3-on-2-hosts": (3, "levels", {"TEST_HOSTS": "aba"}),

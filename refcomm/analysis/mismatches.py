@@ -9,9 +9,7 @@ from refcomm.analysis import agreement, transfers, wording
 from refcomm.analysis.evidence import is_uncertain, known
 from refcomm.analysis.finding import Finding
 from refcomm.analysis.lines import parting_in
-from refcomm.analysis.messages import (
-    last_message,
-)
+from refcomm.analysis.messages import last_message
 from refcomm.ranks import unfold
 from refcomm.records import layout
 from refcomm.records.frames import NO_CALLERS_FILE, file_and_line, place

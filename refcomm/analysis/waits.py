@@ -9,12 +9,7 @@ from dataclasses import dataclass, field, replace
 from refcomm.analysis import locks, wording
 from refcomm.analysis.evidence import has_entered, is_uncertain, known
 from refcomm.analysis.finding import Finding
-from refcomm.analysis.messages import (
-    is_being_received,
-    stray_message,
-    takes_a_message,
-    unreceived,
-)
+from refcomm.analysis.messages import is_being_received, stray_message, takes_a_message, unreceived
 from refcomm.analysis.mismatches import compare_collective, compare_receive
 from refcomm.ranks import name_ranks, unfold
 from refcomm.records import layout

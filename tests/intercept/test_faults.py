@@ -26,6 +26,7 @@ def start(tmp_path):
         yield start
 
 
+@pytest.mark.extended
 def test_silent_mismatches_after_the_ring_has_wrapped(start):
     job = start("silent_mismatches", 3, REFCOMM_BUFFER_SIZE=20)
     texts = ("dtype at Allreduce #10151", "int32[4]", "in reduce_op", "in root", at("dtype"), at("op"), at("root"))

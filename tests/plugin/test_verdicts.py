@@ -64,7 +64,7 @@ FAULTS = {
     ),
 }
 # One of each way to a verdict runs on both MPIs.
-ON_EACH_MPI = ("deadlock", "returns early", "exits", "crashes", "silent mismatch", "unreceived")
+ON_EACH_MPI = ("deadlock", "crashes")
 
 
 def write(pytester, body, decorator=""):
@@ -82,7 +82,7 @@ def assert_only_it_fails(outcomes):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.extended] * (name not in ON_EACH_MPI)) for name in FAULTS]
+    "name", [pytest.param(name, marks=[pytest.mark.each_mpi] * (name in ON_EACH_MPI)) for name in FAULTS]
 )
 def test_a_fault_gets_its_verdict(name, pytester, run):
     body, texts = FAULTS[name]
@@ -107,7 +107,6 @@ def test_a_failure_shows_its_assertion_once_and_a_line_for_those_who_waited(pyte
     assert re.findall(r"Captured stdout on rank (\d) -+\nI am (\d)", outcomes.output) == [(n, n) for n in "012"]
 
 
-@pytest.mark.extended
 def test_ranks_that_fail_at_one_line_share_a_traceback(pytester, run):
     write(pytester, "assert min(comm.rank, 1) == 5")
     report = assert_only_it_fails(run())
@@ -115,7 +114,6 @@ def test_ranks_that_fail_at_one_line_share_a_traceback(pytester, run):
     assert "rank 0 failed:" in report and "ranks 1-2: assert 1 == 5" in report
 
 
-@pytest.mark.extended
 def test_ranks_that_get_an_error_for_a_failed_rank_have_only_waited(pytester, run):
     write(pytester, "dist.init_process_group()\nassert comm.rank != 2\ndist.monitored_barrier(timeout=0.05)")
     report = assert_only_it_fails(run())
@@ -129,7 +127,6 @@ def test_a_test_that_is_out_of_time_names_the_rank_and_its_line(pytester, run):
     assert f"now at test_it.py:{before + 1}" in report and "ranks 1-2: waiting in Barrier" in report
 
 
-@pytest.mark.extended
 def test_the_timeout_holds_in_the_teardown_of_a_failed_test(pytester, run):
     body = "request.addfinalizer(lambda: time.sleep(600))\nassert not 'this'"
     write(pytester, body, "@pytest.mark.ranks(3, timeout=2)")
@@ -137,7 +134,6 @@ def test_the_timeout_holds_in_the_teardown_of_a_failed_test(pytester, run):
     assert "ranks 0-2 failed" in report and "timeout after 2.0 s" in report
 
 
-@pytest.mark.extended
 def test_refcomms_own_frames_are_left_out(pytester, run):
     write(pytester, "request.getfixturevalue('world')\ndist.all_reduce(np.ones(1 + comm.rank))")
     report = assert_only_it_fails(run())
@@ -187,6 +183,7 @@ def test_a_receive_that_is_left_pending(comm):
 """
 
 
+@pytest.mark.each_mpi
 def test_what_only_looks_like_a_fault(pytester, run):
     pytester.makepyfile(HEAD + LOOK_ALIKES + NEXT)
     outcomes = run()

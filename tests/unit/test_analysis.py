@@ -17,6 +17,7 @@ def verdicts(folder):
     return [(finding.kind, finding.culprits) for finding in diagnose(load_run(folder))]
 
 
+@pytest.mark.extended
 def test_generated_faults(tmp_path):
     kinds = {"exit": "exited", "raise": "exited", "busy": "missing", "stop": "unresponsive", "kill": "unresponsive"}
     kinds |= {"mismatch": "mismatch", "deadlock": "deadlock", "tag": "unmatched_p2p"}

@@ -289,6 +289,7 @@ def test_two_jobs_are_not_mixed(analyze, tmp_path):
     assert "expected the dumps of one job" in analyze(folder=tmp_path / "all")
 
 
+@pytest.mark.extended
 def test_no_value_crashes_the_analyzer(analyze, tmp_path):
     draw = random.Random(0)
     odd_values = [None, -1, 0, 7, 2**70, 1.5, "", "x", "nccl:send 0->9", "nccl:coalesced", [], [[]], [None], {}, True]

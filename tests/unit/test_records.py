@@ -124,6 +124,7 @@ def test_it_prints_in_an_ascii_locale(tmp_path):
     assert (done.returncode, done.stderr) == (1, b"") and rb"gr\xf6\xdfe" in done.stdout
 
 
+@pytest.mark.extended
 def test_a_small_gzip_that_unpacks_to_too_much_is_refused(tmp_path):
     with gzip.open(tmp_path / "trace_0.json.gz", "wb", 1) as file:
         file.writelines([b'{"version": "2.10", "entries": [', *[b"{}," * (1 << 20)] * 80, b"{}]}"])

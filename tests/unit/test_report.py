@@ -94,6 +94,7 @@ def test_a_straggler_and_its_victims(tmp_path):
     assert "60 MiB" in page.text("sites") and "rank 5" in page.texts["sites"]["b"]
 
 
+@pytest.mark.extended
 def test_a_hang_of_1024_ranks_folds_into_a_few_rows(tmp_path):
     def program(rank):
         yield (float("inf") if rank == 341 else 0.01,)

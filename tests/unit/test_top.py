@@ -44,6 +44,7 @@ def test_a_straggler_has_a_row_of_its_own(tmp_path, top, monkeypatch):
     ]
 
 
+@pytest.mark.extended
 def test_a_hang_of_1024_ranks_fits_with_its_verdict_on_top(tmp_path, top):
     def program(rank):
         yield ("all_reduce", 0)
