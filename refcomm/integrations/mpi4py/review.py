@@ -59,7 +59,7 @@ class Review:
 
     def list_requests(self, pending: PendingRequests) -> None:
         own = [
-            f"{count} {op} request{'s' * (count > 1)} from {where.decode(errors='replace')}"
+            f"{wording.plural(count, f'{op} request')} from {where.decode(errors='replace')}"
             for (op, where), count in pending.never_waited_for().most_common(_WARNINGS_SHOWN)
         ]
         advice = "refcomm has kept their buffers alive; without it, one that the program has dropped sends garbage"
@@ -68,7 +68,7 @@ class Review:
 
     def list_leaks(self, leaks: Leaks) -> None:
         counts = leaks.count().most_common(_WARNINGS_SHOWN)
-        own = [f"{count} {noun}{'s' * (count > 1)} from {where}" for (noun, where), count in counts]
+        own = [f"{wording.plural(count, noun)} from {where}" for (noun, where), count in counts]
         self._warn("handles were never freed.", self._by_text(own))
 
     def _by_text(self, own: list[str]) -> list[str]:
