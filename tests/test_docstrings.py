@@ -28,7 +28,6 @@ def test_the_examples_show_each_ranks_values(setup, ranks, tmp_path):
     assert job.status == 0 and not failed, job.output
 
 
-@pytest.mark.extended
 def test_the_example_of_watch(tmp_path):
     pytest.importorskip("torch")
     from refcomm.torch import watch
